@@ -1,0 +1,17 @@
+"""A sharding planner for JAX: `jax.jit`, with the cheapest layout of every value chosen for you."""
+
+from shardprop import ops
+from shardprop.audit import audit
+from shardprop.errors import MemoryLimitError, ShardingError
+from shardprop.hardware import Hardware
+from shardprop.infer import infer_backward, infer_forward
+from shardprop.jit import jit
+from shardprop.local import local
+from shardprop.mesh import cpu_mesh
+from shardprop.pins import AUTO, by_path
+from shardprop.plan import Plan
+from shardprop.rules.registry import register_rule
+from shardprop.rules.vocabulary import Factor, Place, Rule
+from shardprop.spec import TensorSpec, broadcast_shape, is_broadcastable, unbroadcast
+from shardprop.tensor import DistTensor, reshard, reshard_steps
+from shardprop.version import VERSION as __version__

@@ -1,0 +1,1 @@
+"""A traced function as a graph of operations, simplified so that rules stay few."""

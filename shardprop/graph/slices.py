@@ -1,0 +1,181 @@
+"""Rewrites of slices, splits, pads and concatenations into one operation, `join`.
+
+Each result of a join is ranges of its operands laid end to end along one dimension. Joins of
+joins are merged, so a roll is one operation, which needs only its neighbour's edge.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+from shardprop.graph.builder import Builder, Rewrite
+from shardprop.graph.constants import known
+from shardprop.graph.ir import Value
+from shardprop.routes.exchange import Piece
+
+_Range = tuple[Value | None, int, int]  # with no value, `length` fill values
+_MOST_MERGED = 4
+
+
+def _join(
+    builder: Builder, dim: int, results: Sequence[Sequence[_Range]], fill: Value | None = None
+) -> list[Value]:
+    results = [_merged(ranges, dim) for ranges in results]
+    operands = list(dict.fromkeys(v for ranges in results for v, _, _ in ranges if v is not None))
+    first = operands[0]
+    if results == [[(first, 0, first.shape[dim])]]:
+        return [first]
+    number: dict[Value | None, int] = {value: i for i, value in enumerate(operands)}
+    pieces = tuple(tuple(Piece(number.get(v), s, n) for v, s, n in ranges) for ranges in results)
+    lengths = [sum(piece.length for piece in each) for each in pieces]
+    outputs = [first.like((*first.shape[:dim], n, *first.shape[dim + 1 :])) for n in lengths]
+    filled = any(piece.operand is None for each in pieces for piece in each)
+    inputs = [*operands, fill] if fill and filled else operands
+    return builder.emit("join", inputs, outputs, dim=dim, pieces=pieces)
+
+
+def _merged(ranges: Sequence[_Range], dim: int) -> list[_Range]:
+    merged: list[_Range] = []
+    for value, start, length in itertools.chain(*(_sources(each, dim) for each in ranges)):
+        if merged and merged[-1][0] is value and sum(merged[-1][1:]) == start:
+            merged[-1] = value, merged[-1][1], merged[-1][2] + length
+        elif length:
+            merged.append((value, start, length))
+    return merged
+
+
+def _sources(wanted: _Range, dim: int) -> list[_Range]:
+    """A range in terms of the operands of the join that made its value, if one did."""
+    value, start, length = wanted
+    if not (value and value.producer and _is_join(value, dim)):
+        return [wanted]
+    op, index = value.producer
+    found: list[_Range] = []
+    for operand, first, count in op.params["pieces"][index - len(op.inputs)]:
+        low, high = max(start, 0), min(start + length, count)
+        if low < high and operand is None:
+            return [wanted]
+        if low < high:
+            found.append((op.inputs[operand], first + low, high - low))
+        start -= count
+    return found if len(found) <= _MOST_MERGED else [wanted]
+
+
+def _is_join(value: Value, dim: int) -> bool:
+    op = value.producer and value.producer.op
+    return bool(op and op.name == "join" and op.params["dim"] == dim)
+
+
+def static_slice(builder: Builder, x: Value, starts: Sequence[int], sizes: Sequence[int]) -> Value:
+    for dim, (start, size) in enumerate(zip(starts, sizes)):
+        if size != x.shape[dim]:
+            (x,) = _join(builder, dim, [[(x, int(start), int(size))]])
+    return x
+
+
+def _slice(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+    starts, strides = eqn.params["start_indices"], eqn.params["strides"]
+    if strides and max(strides) > 1:
+        return None
+    return [static_slice(builder, inputs[0], starts, eqn.outvars[0].aval.shape)]
+
+
+def _split(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
+    (x,), dim, sizes = inputs, eqn.params["axis"], [int(n) for n in eqn.params["sizes"]]
+    starts = itertools.accumulate(sizes, initial=0)
+    parts = iter(_join(builder, dim, [[(x, start, n)] for start, n in zip(starts, sizes) if n]))
+    avals = (var.aval for var in eqn.outvars)
+    return [
+        next(parts) if a.size else builder.call(lambda a=a: lax.full_like(a, 0))[0] for a in avals
+    ]
+
+
+def _concatenate(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
+    dim, first = eqn.params["dimension"], inputs[0]
+    if len(inputs) > 1 and all(value is first for value in inputs):
+        return _repeat(
+            builder, first, [len(inputs) if d == dim else 1 for d in range(len(first.shape))]
+        )
+    return _join(builder, dim, [[(value, 0, value.shape[dim]) for value in inputs]])
+
+
+def _repeat(builder: Builder, x: Value, times: Sequence[int]) -> list[Value]:
+    """Copies are a broadcast, which any device can make its own share of."""
+    shape, dims = [], []
+    for count, size in zip(times, x.shape):
+        shape += [count, size] if count > 1 else [size]
+        dims.append(len(shape) - 1)
+    tiled = [count * size for count, size in zip(times, x.shape)]
+    return builder.call(lambda x: lax.reshape(lax.broadcast_in_dim(x, shape, dims), tiled), x)
+
+
+def _pad(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+    (x, fill), widths = inputs, eqn.params["padding_config"]
+    kept = [size + min(low, 0) + min(high, 0) for size, (low, high, _) in zip(x.shape, widths)]
+    if any(interior for _, _, interior in widths) or min(kept, default=1) <= 0:
+        return None
+    for dim, (low, high, _) in enumerate(widths):
+        before, middle, after = max(int(low), 0), max(-int(low), 0), max(int(high), 0)
+        ranges = [(None, 0, before), (x, middle, int(kept[dim])), (None, 0, after)]
+        (x,) = _join(builder, dim, [ranges], fill)
+    return [x]
+
+
+def _known_starts(
+    x: Value, starts: Sequence[Value], sizes: Sequence[int]
+) -> tuple[int | None, ...]:
+    """Each start that is known before the program runs, clamped as XLA clamps it."""
+    found = (
+        0 if size == whole else known(start) for start, size, whole in zip(starts, sizes, x.shape)
+    )
+    spare = (whole - size for size, whole in zip(sizes, x.shape))
+    return tuple(
+        None if at is None else min(max(int(at), 0), most) for at, most in zip(found, spare)
+    )
+
+
+def _dynamic_slice(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+    sizes = eqn.params["slice_sizes"]
+    starts = [at for at in _known_starts(inputs[0], inputs[1:], sizes) if at is not None]
+    return [static_slice(builder, inputs[0], starts, sizes)] if len(starts) == len(sizes) else None
+
+
+def _dynamic_update(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
+    x, update, *indices = inputs
+    dims = [d for d, size in enumerate(x.shape) if update.shape[d] != size]
+    if not dims or not update.size:
+        return [x if dims else update]
+    starts = _known_starts(x, indices, update.shape)
+    dim, start = dims[0], starts[dims[0]]
+    # A small update stays an update, which XLA does in place.
+    rebuilds = 2 * update.size >= x.size or _is_join(x, dim)
+    if len(dims) == 1 and start is not None and rebuilds:
+        end = start + update.shape[dim]
+        return _join(
+            builder, dim, [[(x, 0, start), (update, 0, end - start), (x, end, x.shape[dim] - end)]]
+        )
+    return builder.emit("update", inputs, [x.like()], starts=starts)
+
+
+def _unless_empty(rewrite: Rewrite) -> Rewrite:
+    def guarded(builder: Builder, eqn: Any, inputs: list[Value]) -> Sequence[Value] | None:
+        return rewrite(builder, eqn, inputs) if any(v.aval.size for v in eqn.outvars) else None
+
+    return guarded
+
+
+REWRITES: dict[str, Rewrite] = {
+    "slice": _unless_empty(_slice),
+    "split": _unless_empty(_split),
+    "concatenate": _unless_empty(_concatenate),
+    "pad": _unless_empty(_pad),
+    "tile": _unless_empty(
+        lambda builder, eqn, inputs: _repeat(builder, inputs[0], eqn.params["reps"])
+    ),
+    "dynamic_slice": _unless_empty(_dynamic_slice),
+    "dynamic_update_slice": _dynamic_update,
+}

@@ -1,0 +1,193 @@
+"""How a value lies on a mesh: which axes cut each dimension, and over which it is a partial sum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jax.sharding import PartitionSpec
+
+from shardprop.errors import ShardingError
+
+Shape = tuple[int, ...]
+Axes = tuple[str, ...]
+
+
+class Sizes(dict[str, int]):
+    """A mesh's axes and their sizes, in order. Hashable, and never changed once built."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, dict) and list(self.items()) == list(other.items())
+
+    def count(self, axes: Iterable[str]) -> int:
+        return math.prod([self[axis] for axis in axes])
+
+    def ordered(self, axes: Iterable[str]) -> Axes:
+        chosen = set(axes)
+        return tuple(axis for axis in self if axis in chosen)
+
+    def coordinates(self, axes: Axes, index: int) -> dict[str, int]:
+        """The position along each axis of the `index`th device of `axes`, counted row-major."""
+        found = {}
+        for axis in reversed(axes):
+            index, found[axis] = divmod(index, self[axis])
+        return found
+
+    def index(self, axes: Iterable[str], coordinates: Mapping[str, int]) -> int:
+        index = 0
+        for axis in axes:
+            index = index * self[axis] + coordinates[axis]
+        return index
+
+
+class Cut(NamedTuple):
+    """One axis dividing a dimension.
+
+    What earlier cuts left of the dimension is seen as `runs` equal runs, and a device keeps its
+    share of each. One run is ordinary sharding; three keep a fused [Q|K|V] aligned with its heads.
+    """
+
+    axis: str
+    runs: int = 1
+
+
+Cuts = tuple[Cut, ...]
+
+
+def axes_of(cuts: Cuts) -> Axes:
+    return tuple([cut.axis for cut in cuts])
+
+
+def is_plain(cuts: Cuts) -> bool:
+    return all(cut.runs == 1 for cut in cuts)
+
+
+def block(size: int, cuts: Cuts, sizes: Sizes) -> int:
+    """A device's extent of a dimension. Uneven shards are padded at the end, with any values."""
+    for cut in cuts:
+        size = -(-size // sizes[cut.axis])
+    return size
+
+
+def positions(local: Any, size: int, cuts: Cuts, sizes: Sizes, at: Mapping[str, Any]) -> Any:
+    """The global indices of `local` indices on the device `at`. Takes NumPy or traced values."""
+    extent = block(size, cuts, sizes)
+    for axis, runs in reversed(cuts):
+        run = extent // runs
+        if runs > 1:
+            local = local + local // run * (run * (sizes[axis] - 1))
+        local = local + at[axis] * run
+        extent *= sizes[axis]
+    return local
+
+
+def spans(size: int, cuts: Cuts, sizes: Sizes, at: Mapping[str, int]) -> Iterator[Shape]:
+    """The (global start, length, local start) of each run that the device `at` really holds."""
+    extent = block(size, cuts, sizes)
+    run = extent // max((cut.runs for cut in cuts), default=1)
+    for local in range(0, extent, run or 1):
+        start = positions(local, size, cuts, sizes, at)
+        if start < size:
+            yield start, min(run, size - start), local
+
+
+class Layout(NamedTuple):
+    dims: tuple[Cuts, ...]
+    partial: Axes = ()  # sorted by name
+
+    @staticmethod
+    def whole(rank: int) -> Layout:
+        return Layout(((),) * rank)
+
+    @staticmethod
+    def plain(dims: Iterable[Iterable[str]], partial: Iterable[str] = ()) -> Layout:
+        return Layout(tuple(tuple(map(Cut, axes)) for axes in dims), tuple(sorted(partial)))
+
+    @property
+    def cut_axes(self) -> Axes:
+        return tuple([cut.axis for cuts in self.dims for cut in cuts])
+
+    def local_shape(self, shape: Shape, sizes: Sizes) -> Shape:
+        return tuple([block(size, cuts, sizes) for size, cuts in zip(shape, self.dims)])
+
+    def divides(self, shape: Shape, sizes: Sizes) -> bool:
+        return all(n % sizes.count(axes_of(cuts)) == 0 for n, cuts in zip(shape, self.dims))
+
+    def storable(self, shape: Shape, sizes: Sizes) -> Layout:
+        """The layout in which a plain array holds this: summed, and whole where it is uneven."""
+        kept = zip(shape, self.dims)
+        return Layout(tuple(c if n % sizes.count(axes_of(c)) == 0 else () for n, c in kept))
+
+    def effective(self, shape: Shape, sizes: Sizes) -> Layout:
+        """Without what changes nothing: axes of one device, and any axis of an empty value."""
+        if 0 in shape:
+            return Layout.whole(len(shape))
+        dims = tuple(tuple(cut for cut in cuts if sizes[cut.axis] > 1) for cuts in self.dims)
+        return Layout(dims, tuple(axis for axis in self.partial if sizes[axis] > 1))
+
+    def partition_spec(self) -> PartitionSpec:
+        entries = [axes_of(cuts) or None for cuts in self.dims]
+        while entries and entries[-1] is None:
+            entries.pop()
+        return PartitionSpec(*entries)
+
+    def show(self, shape: Shape, dtype: str = "") -> str:
+        """As JAX prints types, `f32[8@x,6]`; `@x/3` is cut in three runs and `{+y}` partial."""
+        dims = (
+            f"{size}" + "".join(f"@{axis}" + (f"/{runs}" * (runs > 1)) for axis, runs in cuts)
+            for size, cuts in zip(shape, self.dims)
+        )
+        return f"{dtype}[{','.join(dims)}]" + "".join(f"{{+{axis}}}" for axis in self.partial)
+
+
+class Pin(NamedTuple):
+    """A layout that the user asked for. The `open` dimensions are the planner's."""
+
+    layout: Layout
+    open: tuple[int, ...] = ()
+
+    @staticmethod
+    def free(rank: int) -> Pin:
+        return Pin(Layout.whole(rank), tuple(range(rank)))
+
+    @staticmethod
+    def parse(spec: PartitionSpec, shape: Shape, sizes: Sizes, where: str) -> Pin:
+        """Check a user's spec against a shape and a mesh. `where` names it in errors."""
+        entries = list(spec.partitions)
+        while len(entries) > len(shape) and entries[-1] is None:
+            entries.pop()
+        if len(entries) > len(shape):
+            raise ShardingError(
+                f"{where}: {spec} has {len(entries)} entries, but the shape {list(shape)} has "
+                f"{len(shape)} dimensions. Give at most one entry per dimension."
+            )
+        entries += [None] * (len(shape) - len(entries))
+        open_dims = tuple(d for d, e in enumerate(entries) if e is PartitionSpec.UNCONSTRAINED)
+        dims = [
+            ()
+            if entry is None or d in open_dims
+            else entry
+            if isinstance(entry, tuple)
+            else (entry,)
+            for d, entry in enumerate(entries)
+        ]
+        used = [axis for axes in dims for axis in axes] + sorted(spec.unreduced)
+        check_axes(used, sizes, f"{where}: {spec} for shape {list(shape)}")
+        return Pin(Layout.plain(dims, spec.unreduced), open_dims)
+
+
+def check_axes(used: list[str], sizes: Sizes, where: str) -> None:
+    for axis in used:
+        if axis not in sizes:
+            raise ShardingError(
+                f"{where} names the axis {axis!r}, which the mesh lacks. Use one of {list(sizes)}."
+            )
+        if used.count(axis) > 1:
+            raise ShardingError(
+                f"{where} uses the axis {axis!r} twice. An axis can divide a value only once: "
+                "remove one use."
+            )

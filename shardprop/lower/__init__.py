@@ -1,0 +1,1 @@
+"""From a scheduled program to a JAX function, with every collective explicit."""

@@ -1,0 +1,65 @@
+"""Loops and branches around bodies that are already functions of arrays or of shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from shardprop.layout import Sizes
+from shardprop.rules.reductions import extreme_over
+from shardprop.rules.shard import Shard
+from shardprop.schedule import Task
+from shardprop.tally import lockstep_axes
+
+Body = Callable[..., list[Any]]
+
+
+def _scan(
+    task: Task, bodies: Sequence[Body], operands: list[Any], manual: Sizes | None
+) -> list[Any]:
+    params = task.op.params
+    fixed, carried = params["consts"], params["carries"]
+
+    def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = bodies[0](*operands[:fixed], *carry, *slices)
+        return results[:carried], results[carried:]
+
+    options = {key: params[key] for key in ("length", "reverse", "unroll")}
+    carry, stacks = lax.scan(
+        step, operands[fixed : fixed + carried], operands[fixed + carried :], **options
+    )
+    return carry + stacks
+
+
+def _while(
+    task: Task, bodies: Sequence[Body], operands: list[Any], manual: Sizes | None
+) -> list[Any]:
+    consts, first = operands[: task.op.params["consts"]], operands[task.op.params["consts"] :]
+    (copy,), (use,) = task.bodies[0].results, task.op.blocks[0].results
+
+    def test(carry: list[Any]) -> Any:
+        (going,) = bodies[0](*consts, *carry)
+        if not copy.value.shape:
+            return going
+        if manual is None:
+            return going[tuple(map(slice, copy.value.shape))].any()
+        shard = Shard(use.op, [copy.layout], {}, manual)
+        for dim in range(going.ndim):
+            going = shard.fill(going, 0, dim, False)
+        axes = lockstep_axes(task)
+        return extreme_over("max", jnp.any(going), axes) if axes else jnp.any(going)
+
+    return lax.while_loop(test, lambda carry: bodies[1](*consts, *carry), first)
+
+
+def _cond(
+    task: Task, bodies: Sequence[Body], operands: list[Any], manual: Sizes | None
+) -> list[Any]:
+    return lax.switch(operands[0], bodies, *operands[1:])
+
+
+# Each takes the mesh's sizes if it runs inside a manual region.
+REGIONS = {"scan": _scan, "while": _while, "cond": _cond}

@@ -1,0 +1,136 @@
+"""Runs a program's tasks under JAX's tracer, in as few `shard_map` regions as it can."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from shardprop.graph.constants import is_zero
+from shardprop.layout import Sizes
+from shardprop.lower import control
+from shardprop.lower.storage import store, stored_spec, unstore
+from shardprop.routes.run import run_step
+from shardprop.rules.shard import bind
+from shardprop.schedule import Copy, Program, Task
+
+
+class _Values(dict[Copy, Any]):
+    def __missing__(self, copy: Copy) -> Any:
+        return copy.value.constant
+
+
+class Emitter:
+    """`mesh` must have Auto axes."""
+
+    def __init__(self, mesh: Mesh | AbstractMesh) -> None:
+        self.mesh, self.sizes = mesh, Sizes(mesh.shape)
+
+    def program(
+        self, program: Program, arguments: Sequence[Any], avals: Sequence[Any]
+    ) -> list[Any]:
+        """Run a whole program, whose results have these abstract values."""
+        results = self.on_arrays(program, *arguments)
+        return [_with_weak_type(x, aval) for x, aval in zip(results, avals, strict=True)]
+
+    def on_arrays(self, program: Program, *arguments: Any) -> list[Any]:
+        """Run outside any manual region, on values as `storage` holds them."""
+        values = _Values(zip(program.params, arguments, strict=True))
+        groups = [list(tasks) for _, tasks in itertools.groupby(program.tasks, lambda t: t.outside)]
+        last_group = {c: i for i, tasks in enumerate(groups) for task in tasks for c in task.inputs}
+        last_group |= dict.fromkeys(program.results, len(groups))
+        for index, tasks in enumerate(groups):
+            if tasks[0].outside:
+                self._run(tasks, values, manual=False)
+            else:
+                made = [copy for task in tasks for copy in task.outputs]
+                self._region(tasks, values, [c for c in made if last_group.get(c, 0) > index])
+        return [values[copy] for copy in program.results]
+
+    def on_shards(self, program: Program, *arguments: Any) -> list[Any]:
+        values = _Values(zip(program.params, arguments, strict=True))
+        self._run(program.tasks, values, manual=True)
+        return [values[copy] for copy in program.results]
+
+    def _region(self, tasks: Sequence[Task], values: _Values, outputs: list[Copy]) -> None:
+        inputs = list(dict.fromkeys(c for task in tasks for c in task.inputs if c in values))
+
+        def region(*blocks: Any) -> list[Any]:
+            shards = _Values({copy: unstore(x, copy.layout) for copy, x in zip(inputs, blocks)})
+            self._run(tasks, shards, manual=True)
+            return [store(shards[copy], copy.layout) for copy in outputs]
+
+        ins, outs = ([stored_spec(copy.layout) for copy in side] for side in (inputs, outputs))
+        manual = jax.shard_map(
+            region, mesh=self.mesh, in_specs=tuple(ins), out_specs=outs, check_vma=False
+        )
+        values.update(zip(outputs, manual(*(values[copy] for copy in inputs))))
+
+    def _run(self, tasks: Sequence[Task], values: _Values, manual: bool) -> None:
+        for task in tasks:
+            operands = [values[copy] for copy in task.inputs]
+            with task.op.origin.restored():
+                results = self._task(task, operands, manual)
+            results = results if isinstance(results, list | tuple) else [results]
+            values.update(zip(task.outputs, results, strict=True))
+
+    def _task(self, task: Task, operands: list[Any], manual: bool) -> Any:
+        if task.step:
+            value = task.inputs[0].value
+            if (
+                task.step.kind == "mask"
+                and task.step.source.dims == task.step.target.dims
+                and is_zero(value)
+            ):
+                return operands
+            return run_step(task.step, value.shape, self.sizes, _array(operands[0], value.dtype))
+        if task.fence or task.op.name == "barrier":
+            return lax.optimization_barrier(operands)
+        if not task.choice:
+            run = self.on_shards if manual else self.on_arrays
+            bodies = [partial(run, body) for body in task.bodies]
+            return control.REGIONS[task.op.name](
+                task, bodies, operands, self.sizes if manual else None
+            )
+        if not manual:
+            results = bind(task.op, *map(self._pinned, operands, task.inputs))
+            results = results if task.op.primitive.multiple_results else [results]
+            return list(map(self._pinned, results, task.outputs))
+        return _on_shard(task, operands)
+
+    def _pinned(self, x: Any, copy: Copy) -> Any:
+        if not copy.value.shape or not copy.value.itemsize:
+            return x
+        return lax.with_sharding_constraint(x, NamedSharding(self.mesh, stored_spec(copy.layout)))
+
+
+def _with_weak_type(x: Any, aval: Any) -> Any:
+    weak = getattr(aval, "weak_type", False)
+    if getattr(jax.typeof(x), "weak_type", False) == weak:
+        return x
+    return lax.convert_element_type_p.bind(x, new_dtype=aval.dtype, weak_type=weak, sharding=None)
+
+
+def _array(x: Any, dtype: Any) -> Any:
+    return x if isinstance(x, jax.Array) else jnp.asarray(x, dtype)
+
+
+def _on_shard(task: Task, operands: list[Any]) -> Any:
+    assert task.choice
+    among = task.choice.among
+    if not among.rule.local and not any(among.factors[c.factor].fill for c in task.choice.claims):
+        return bind(task.op, *operands)
+    shard = task.choice.shard(task.op)
+    operands = [_array(x, copy.value.dtype) for x, copy in zip(operands, task.inputs)]
+    for index in dict.fromkeys(claim.factor for claim in task.choice.claims):
+        factor = among.factors[index]
+        for (operand, value), (tensor, dim, _) in itertools.product(factor.fill, factor.places):
+            if tensor == operand:
+                operands[operand] = shard.fill(operands[operand], operand, dim, value)
+    return among.rule.local(shard, *operands) if among.rule.local else shard.bind(*operands)

@@ -1,0 +1,89 @@
+"""Making meshes, and telling which one a call is for."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+
+from shardprop.errors import ShardingError
+
+AnyMesh = Mesh | AbstractMesh
+
+_MOST_AXES = 6
+
+
+def cpu_mesh(**axes: int) -> Mesh:
+    """A mesh of forced CPU devices with these axes, as in `cpu_mesh(data=2, model=4)`.
+
+    Call it before JAX first computes anything, and ask for the largest mesh first.
+    """
+    if not axes or not all(isinstance(n, int | np.integer) and n > 0 for n in axes.values()):
+        raise ShardingError(f"cpu_mesh takes positive sizes, as in cpu_mesh(data=8), not {axes}.")
+    count = math.prod(axes.values())
+    force_cpu_devices(count)
+    devices = jax.devices("cpu")
+    if len(devices) < count:
+        raise ShardingError(
+            f"cpu_mesh needs {count} CPU devices, but JAX has already started with {len(devices)}. "
+            "Call sp.cpu_mesh, with the largest mesh first, before any JAX computation, or set "
+            f"JAX_NUM_CPU_DEVICES={count} and PJRT_NPROC={2 * count} in the environment."
+        )
+    return Mesh(np.array(devices[:count]).reshape(tuple(axes.values())), tuple(axes))
+
+
+def force_cpu_devices(count: int) -> None:
+    """Ask for at least `count` CPU devices, unless JAX has started already."""
+    forced = os.environ.get("XLA_FLAGS", "").partition("host_platform_device_count=")[2].split()
+    count = max(count, jax.config.jax_num_cpu_devices, *map(int, forced[:1]))
+    # With fewer threads, JAX 0.10 deadlocks when many steps with collectives are queued.
+    threads = max(2 * count, os.cpu_count() or 1, int(os.environ.get("PJRT_NPROC", 0)))
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError:
+        return
+    os.environ["PJRT_NPROC"] = str(threads)
+
+
+def check_mesh(mesh: Any) -> AnyMesh:
+    if not isinstance(mesh, AnyMesh) or mesh.empty:
+        raise ShardingError(
+            f"mesh={mesh!r} is not a mesh. Give a jax.sharding.Mesh, or sp.cpu_mesh(data=8)."
+        )
+    if (count := sum(size > 1 for size in mesh.axis_sizes)) > _MOST_AXES:
+        raise ShardingError(
+            f"The mesh {dict(mesh.shape)} has {count} axes of several devices, and the planner takes "
+            f"at most {_MOST_AXES}. Merge axes that have the same links."
+        )
+    return mesh
+
+
+def with_auto_axes(mesh: AnyMesh) -> AnyMesh:
+    return (
+        mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        if mesh.explicit_axes
+        else mesh
+    )
+
+
+def same_devices(one: AnyMesh, other: AnyMesh) -> bool:
+    """Whether two meshes have the same axes and, as far as both say, the same devices."""
+    if one is other or one.shape_tuple != other.shape_tuple:
+        return one is other
+    return not (isinstance(one, Mesh) and isinstance(other, Mesh)) or np.array_equal(
+        one.devices, other.devices
+    )
+
+
+def find_mesh(shardings: Iterable[Any], eager: bool) -> AnyMesh:
+    """That of the first sharding with one, or of `jax.set_mesh`, or all devices on one axis."""
+    ambient = jax.sharding.get_mesh() if eager else jax.sharding.get_abstract_mesh()
+    meshes = [each.mesh for each in shardings if isinstance(each, NamedSharding)] + [ambient]
+    named = [mesh for mesh in meshes if not mesh.empty]
+    found = next((mesh for mesh in named if isinstance(mesh, Mesh)), named[0] if named else None)
+    return check_mesh(found or Mesh(np.array(jax.devices()), ("devices",)))

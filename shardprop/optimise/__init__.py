@@ -1,0 +1,1 @@
+"""Choosing the cheapest layouts whose peak memory fits."""

@@ -1,0 +1,164 @@
+"""Puts prices on memory, and adjusts them until the cheapest plan fits."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from shardprop.choices import Catalogue, Choice
+from shardprop.graph.ir import Graph, Op, Use
+from shardprop.memory import Buffer, Memory
+from shardprop.optimise.problem import Problem, State
+from shardprop.optimise.search import Search
+from shardprop.propagate import propagate
+from shardprop.routes.route import Router
+from shardprop.schedule import Copy, Program, schedule
+
+_SPARE = 1.15  # without an explicit limit: the peak allowed, over that of the propagated plan
+_SPARE_BYTES = 1 << 16
+_FIRST_PRICE = 0.02  # the whole peak then costs this share of the step
+_GROWTH = 4.0
+_MOST_RISES = 9
+_MOST_SOFT_RISES = 4
+_HALVINGS = 3
+
+
+class Outcome(NamedTuple):
+    state: State
+    chosen: dict[Op, Choice]
+    repeated: list[Use]  # uses that move their operand again, to hold no copy meanwhile
+    program: Program
+    memory: Memory
+
+
+class Prices(NamedTuple):
+    """Seconds for each byte held: by a tensor, and across each node in program order."""
+
+    of_tensors: dict[Use, float]
+    at_nodes: dict[int, float]
+
+    def scaled(self, factor: float) -> Prices:
+        return Prices(*({key: price * factor for key, price in each.items()} for each in self))
+
+
+_FREE = Prices({}, {})
+
+
+class Optimiser:
+    def __init__(
+        self,
+        graph: Graph,
+        catalogue: Catalogue,
+        router: Router,
+        donated: Collection[int],
+        tick: Callable[[], None],
+    ) -> None:
+        self.graph, self.router, self.donated = graph, router, donated
+        self.propagated = propagate(graph, catalogue, {})
+        self.problem = Problem(graph, catalogue, router, self.propagated)
+        axes = tuple(axis for axis, size in router.sizes.items() if size > 1)
+        self.search = Search(self.problem, axes, tick)
+        self.position = {op: index for index, op in enumerate(graph.nodes)}
+        self.fastest = self._evaluate(self.search.from_scratch(), _FREE)
+
+    def run(self, limit: float | None, spend: bool) -> Outcome:
+        """The cheapest outcome under `limit`, or else the leanest that was found.
+
+        Unless asked to `spend` spare memory, it also tries to stay near the peak of the plan that
+        propagation gives, which is much like `jax.jit`'s.
+        """
+        outcome, prices = self.fastest, _FREE
+        if not spend and outcome.memory.peak > _SPARE_BYTES:
+            program = schedule(self.graph, self.propagated, self.router, lambda *_: False)
+            usual = _SPARE * Memory(program, self.donated).peak + _SPARE_BYTES
+            leaner, asked = self._fit(outcome, _FREE, usual, _MOST_SOFT_RISES)
+            if leaner.memory.peak <= usual:
+                outcome, prices = leaner, asked
+        return outcome if limit is None else self._fit(outcome, prices, limit, _MOST_RISES)[0]
+
+    def least_limit(self, leanest: Outcome, spend: bool) -> float:
+        """A limit that `run` does meet, as near the leanest outcome as was found."""
+        limit = leanest.memory.peak * 1.01
+        while (peak := self.run(limit, spend).memory.peak) > limit:
+            limit = max(peak, limit * 1.05)
+        return limit
+
+    def _fit(
+        self, outcome: Outcome, prices: Prices, limit: float, rises: int
+    ) -> tuple[Outcome, Prices]:
+        if outcome.memory.peak <= limit:
+            return outcome, prices
+        fastest = leanest = outcome
+        self.problem.charge({})
+        step = _FIRST_PRICE * self.problem.cost(outcome.state) / outcome.memory.peak
+        for _ in range(rises):
+            over = outcome
+            prices = self._raised(prices, outcome.memory, limit, step)
+            outcome = self._solve([outcome, fastest], prices)
+            leanest = min(leanest, outcome, key=lambda each: each.memory.peak)
+            if outcome.memory.peak <= limit:
+                return self._relax(outcome, over, prices, limit), prices
+            step *= _GROWTH
+        return leanest, prices
+
+    def _relax(self, fitting: Outcome, over: Outcome, prices: Prices, limit: float) -> Outcome:
+        """The last rise may have overshot: look for lower prices that still fit."""
+        low, high = 1 / _GROWTH**2, 1.0
+        for _ in range(_HALVINGS):
+            middle = (low * high) ** 0.5
+            outcome = self._solve([fitting, over], prices.scaled(middle))
+            if outcome.memory.peak <= limit:
+                fitting, high = outcome, middle
+            else:
+                over, low = outcome, middle
+        return fitting
+
+    def _solve(self, starts: list[Outcome], prices: Prices) -> Outcome:
+        self.problem.charge(prices.of_tensors)
+        state = self.search.from_states([each.state for each in starts])
+        return self._evaluate(state, prices)
+
+    def _evaluate(self, state: State, prices: Prices) -> Outcome:
+        chosen, repeated = self.problem.choices(state), []
+        places = sorted(prices.at_nodes)
+        totals = np.cumsum([0.0] + [prices.at_nodes[place] for place in places])
+
+        def repeats(use: Use, copy: Copy, seconds: float) -> bool:
+            if copy.read_by is None or not places:
+                return False
+            since, now = (bisect.bisect(places, self.position[op]) for op in (copy.read_by, use.op))
+            if again := (totals[now] - totals[since]) * copy.bytes > seconds:
+                repeated.append(use)
+            return bool(again)
+
+        program = schedule(self.graph, chosen, self.router, repeats)
+        return Outcome(state, chosen, repeated, program, Memory(program, self.donated))
+
+    def _raised(self, prices: Prices, memory: Memory, limit: float, step: float) -> Prices:
+        """Share out `step` among the moments over the limit, and charge what is held at them."""
+        excess = np.maximum(memory.profile - limit, 0) ** 2
+        shares = step * excess / excess.sum()
+        totals = np.concatenate([[0], shares.cumsum()]).tolist()
+        of_tensors, at_nodes = (
+            defaultdict(float, prices.of_tensors),
+            defaultdict(float, prices.at_nodes),
+        )
+        for buffer in memory.buffers:
+            if (share := totals[buffer.last + 1] - totals[buffer.first]) > 0:
+                for payer in self._payers(buffer):
+                    of_tensors[payer] += share
+        for op, share in zip(memory.ops, shares.tolist()):
+            if share and op in self.position:
+                at_nodes[self.position[op]] += share
+        return Prices(of_tensors, at_nodes)
+
+    def _payers(self, buffer: Buffer) -> list[Use]:
+        """Whose choice a buffer is, and who could replace it with a copy that is just as large."""
+        owner, holder = buffer.copy.owner, self.graph.holders.get(buffer.copy.value)
+        if owner is None:
+            return []
+        return [owner, Use(holder, 0)] if holder and owner.op is not holder else [owner]

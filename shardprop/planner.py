@@ -1,0 +1,194 @@
+"""From a traced function and what is asked of it to a scheduled program."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+from rich.console import Console
+
+from shardprop import compat
+from shardprop.choices import Catalogue
+from shardprop.errors import MemoryLimitError, ShardingError
+from shardprop.explain import Explainer
+from shardprop.graph.build import End, build_graph
+from shardprop.graph.ir import Graph
+from shardprop.hardware import Cluster, Hardware
+from shardprop.layout import Pin, Sizes
+from shardprop.lower.emit import Emitter
+from shardprop.mesh import AnyMesh, with_auto_axes
+from shardprop.optimise.fit import Optimiser, Outcome
+from shardprop.plan import Plan
+from shardprop.record import Recorder, versions
+from shardprop.replay import check_boundary, replay
+from shardprop.routes.route import Router
+from shardprop.tensor import layout_on
+from shardprop.units import show_bytes
+
+MOST_NODES = 1_000_000
+MARGIN = 0.96  # the share of a memory limit that the modelled peak may use
+_QUIET_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """Attributes:
+    ties, alike: from results to the arguments whose layouts they must, or may as well, share.
+    donated: the arguments whose memory the results may take.
+    spend: whether memory under `limit` should be traded for less traffic.
+    saved: a plan to replay.
+    """
+
+    name: str
+    closed: Any
+    mesh: AnyMesh
+    hardware: Hardware
+    arguments: Sequence[End]
+    results: Sequence[End]
+    ties: Mapping[int, int] = field(default_factory=dict)
+    alike: Mapping[int, int] = field(default_factory=dict)
+    donated: Sequence[int] = ()
+    limit: int | None = None
+    spend: bool = False
+    saved: Plan | None = None
+
+    def with_boundary(self, plan: Plan) -> Request:
+        """The same request with every argument and result pinned as `plan` has it."""
+
+        def pinned(ends: Sequence[End], tensors: Sequence[Any]) -> list[End]:
+            closed = (end.pin and not end.pin.open for end in ends)
+            return [
+                e if c else e._replace(pin=Pin(t.layout)) for e, t, c in zip(ends, tensors, closed)
+            ]
+
+        arguments, results = (
+            pinned(self.arguments, plan.arguments),
+            pinned(self.results, plan.results),
+        )
+        return replace(self, arguments=arguments, results=results, saved=None)
+
+
+class Planned:
+    """A request, solved. `tighter` scales the memory that the model may use."""
+
+    def __init__(self, request: Request, tighter: float = 1.0) -> None:
+        if request.saved:
+            check_boundary(
+                request.saved,
+                request.closed,
+                Sizes(request.mesh.shape),
+                request.arguments,
+                request.results,
+            )
+            if request.saved.versions != versions():
+                warnings.warn(
+                    f"The plan for {request.name} was saved under {request.saved.versions}, and this is "
+                    f"{versions()}, which may trace differently. Its argument and result layouts are "
+                    "kept, and the rest is planned again. Save the plan again to pin it all.",
+                    stacklevel=2,
+                )
+                request = request.with_boundary(request.saved)
+        self.request, self.mesh = request, with_auto_axes(request.mesh)
+        self.cluster = Cluster.of(request.mesh, request.hardware)
+        self.captured = _captured(request)
+        self.graph = _graph(request, self.captured)
+        catalogue, router = Catalogue(self.graph.nodes, self.cluster.sizes), Router(self.cluster)
+        if request.saved:
+            self.outcome = replay(request.saved, self.graph, catalogue, router, request.donated)
+            if request.limit is not None and self.outcome.memory.peak > request.limit:
+                raise self._over_limit(self.outcome, self.outcome.memory.peak)
+            return
+        with _progress(request.name) as tick:
+            optimiser = Optimiser(self.graph, catalogue, router, request.donated, tick)
+            budget = None if request.limit is None else request.limit * MARGIN * tighter
+            self.outcome = optimiser.run(budget, request.spend)
+            if budget is not None and self.outcome.memory.peak > budget:
+                least = optimiser.least_limit(self.outcome, request.spend)
+                raise self._over_limit(self.outcome, least / MARGIN / tighter)
+
+    def recorder(self, outcome: Outcome | None = None) -> Recorder:
+        outcome = outcome or self.outcome
+        paths = {port: end.path for port, end in zip(self.graph.results, self.request.results)}
+        return Recorder(
+            self.graph, outcome, self.cluster, Explainer(self.graph, outcome.chosen, paths)
+        )
+
+    def _over_limit(self, outcome: Outcome, works: float) -> MemoryLimitError:
+        assert self.request.limit is not None
+        least = int(works * 1.001) + 1
+        return MemoryLimitError(
+            f"No plan for {self.request.name} fits in {show_bytes(self.request.limit)} a device. The "
+            f"smallest limit found to work is {least} bytes ({show_bytes(least)}). "
+            + self.recorder(outcome).memory_advice()
+        )
+
+    def run(self, *arguments: Any) -> list[Any]:
+        """Compute the results, under a trace, from arguments as `storage` holds them."""
+        consts = compat.open_jaxpr(self.request.closed)[1]
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            operands = [*arguments, *(consts[index] for index in self.captured)]
+            return Emitter(self.mesh).program(
+                self.outcome.program, operands, self.request.closed.out_avals
+            )
+
+
+def _captured(request: Request) -> dict[int, End]:
+    """The closed-over arrays that are spread over the mesh, and closed-over Refs."""
+    found = {}
+    for index, const in enumerate(compat.open_jaxpr(request.closed)[1]):
+        if isinstance(const, jax.Ref):
+            found[index] = End("a closed-over Ref")
+        elif isinstance(const, jax.Array) and not isinstance(const, jax.core.Tracer):
+            layout = layout_on(const.sharding, const.shape, request.mesh)
+            if layout is not None:
+                found[index] = End("a closed-over array", Pin(layout))
+    return found
+
+
+def _graph(request: Request, captured: Mapping[int, End]) -> Graph:
+    if (count := len(compat.open_jaxpr(request.closed)[0].eqns)) <= MOST_NODES:
+        sizes, platform = Sizes(request.mesh.shape), request.hardware.platform
+        if isinstance(request.mesh, jax.sharding.Mesh):
+            device = request.mesh.devices.flat[0]
+            platform = "cuda" if device.platform == "gpu" else device.platform
+        graph = build_graph(
+            request.closed,
+            sizes,
+            platform,
+            request.arguments,
+            request.results,
+            request.ties,
+            captured,
+        )
+        graph.alike = [(graph.arguments[a], graph.results[r]) for r, a in request.alike.items()]
+        count = len(graph.nodes)
+    if count > MOST_NODES:
+        raise ShardingError(
+            f"{request.name} has {count:,} operations, and the planner takes at most {MOST_NODES:,}. "
+            "Turn its Python loops into lax.scan."
+        )
+    return graph
+
+
+@contextlib.contextmanager
+def _progress(name: str) -> Iterator[Callable[[], None]]:
+    """A spinner on a terminal, once planning has taken a while. Time never affects the plan."""
+    start, solves, status = time.monotonic(), 0, None
+    with contextlib.ExitStack() as stack:
+
+        def tick() -> None:
+            nonlocal solves, status
+            solves += 1
+            if (elapsed := time.monotonic() - start) > _QUIET_SECONDS and sys.stderr.isatty():
+                status = status or stack.enter_context(
+                    Console(stderr=True, markup=False).status("")
+                )
+                status.update(f"Planning {name}: {solves} solves, {elapsed:.0f} s")
+
+        yield tick

@@ -1,0 +1,1 @@
+"""Moving a value between layouts: finding the cheapest steps, and running them."""

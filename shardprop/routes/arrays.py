@@ -1,0 +1,60 @@
+"""Small operations on one device's shard, for use inside `shard_map`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def on_bits(fn: Callable[..., Array], *operands: Array) -> Array:
+    """Apply a function that only moves data. Keys pass through it with one more dimension."""
+    if not is_key(operands[0].dtype):
+        return fn(*operands)
+    moved = fn(*map(jax.random.key_data, operands))
+    return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(operands[0]))
+
+
+def pad(x: Array, dim: int, before: int, after: int) -> Array:
+    """Add zeros along one dimension; a negative amount trims it."""
+    if before <= 0 and after <= 0:
+        return (
+            lax.slice_in_dim(x, -before, x.shape[dim] + after, axis=dim) if before or after else x
+        )
+    widths = [(before, after, 0) if d == dim else (0, 0, 0) for d in range(x.ndim)]
+    return lax.pad(x, np.zeros((), x.dtype), widths)
+
+
+def resize(x: Array, shape: Sequence[int]) -> Array:
+    """Pad or trim the end of each leading dimension."""
+    for dim, size in enumerate(shape):
+        x = pad(x, dim, 0, size - x.shape[dim])
+    return x
+
+
+def along(vector: Array, dim: int, shape: Sequence[int]) -> Array:
+    return lax.broadcast_in_dim(vector, tuple(shape), (dim,))
+
+
+def keep(mask: Array, x: Array, other: Any) -> Array:
+    """`x` where `mask` holds, else `other`. Never a product: zero times infinity is NaN."""
+    return lax.select(jnp.broadcast_to(mask, x.shape), x, jnp.full(x.shape, other, x.dtype))
+
+
+def take(x: Array, start: Any, size: int, dim: int) -> Array:
+    if isinstance(start, int):
+        return pad(x, dim, -start, start + size - x.shape[dim])
+    return lax.dynamic_slice_in_dim(x, start, size, dim, allow_negative_indices=False)
+
+
+def put(x: Array, update: Array, starts: dict[int, Any]) -> Array:
+    corner = [jnp.asarray(starts.get(dim, 0), np.int32) for dim in range(x.ndim)]
+    return lax.dynamic_update_slice(x, update, corner, allow_negative_indices=False)

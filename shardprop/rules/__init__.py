@@ -1,0 +1,14 @@
+"""How each primitive shards: one module for each family. Importing a module registers it."""
+
+from shardprop.rules import (  # noqa: F401
+    elementwise,
+    external,
+    joins,
+    linalg,
+    lookups,
+    products,
+    random,
+    reductions,
+    shapes,
+    windows,
+)

@@ -1,0 +1,108 @@
+"""Operations whose insides are not ours: callbacks, Refs, kernels and the user's manual regions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend import core
+
+from shardprop import compat
+from shardprop.graph.ir import Op
+from shardprop.hardware import Send
+from shardprop.rules.registry import rule
+from shardprop.rules.shard import Shard
+from shardprop.rules.vocabulary import Rule, factors_of, label
+
+
+@rule("pure_callback io_callback debug_callback debug_print check inspect_sharding dce_sink")
+def _callback(op: Op) -> Rule:
+    """Nothing: it runs once, on whole values, as under `jax.jit`. See `sp.local` for shards."""
+
+    def sends(shard: Shard) -> list[Send]:  # XLA hands the one device's results to the others
+        axes = tuple(axis for axis, size in shard.sizes.items() if size > 1)
+        outputs = range(len(op.inputs), len(op.tensors))
+        return [shard.send("all_reduce", axes, shard.bytes(t)) for t in outputs if axes]
+
+    return Rule(sends=sends)
+
+
+@rule("new_ref empty_ref free_ref freeze get swap addupdate sharding_constraint device_put")
+def _stored_elsewhere(op: Op) -> Rule:
+    """Every dimension of the value. XLA moves it to where the Ref or the other mesh has it."""
+    value = (
+        op.outputs[0]
+        if op.outputs and not op.outputs[0].opaque
+        else op.inputs[-1:] and op.inputs[-1]
+    )
+    if op.name == "addupdate":
+        value = op.inputs[1]
+    shape = value.shape if value else ()
+    return Rule(label([range(len(shape)) if v.shape == shape else () for v in op.tensors]))
+
+
+@rule("local_call")
+def _local_call(op: Op) -> Rule:
+    """The factors that its `sp.local` notation names."""
+    fn, dims, sums = (op.params[key] for key in ("fn", "dims", "summed"))
+    return Rule(factors_of(op, dims, sums), lambda shard, *operands: fn(*operands), effort=4)
+
+
+@rule("custom_partitioning")
+def _custom_partitioning(op: Op) -> Rule:
+    """The factors of its `sharding_rule` that reach every result; its own `partition` runs."""
+    given = op.params["sharding_rule"]
+    if not hasattr(given, "operand_mappings"):  # none, or a function of MLIR types
+        return Rule()
+    whole = (*given.need_replication_factors, *given.permutation_factors)
+    dims = []
+    for mapping, value in zip((*given.operand_mappings, *given.result_mappings), op.tensors):
+        names = list(mapping)
+        if names and str(names[0]).startswith("…"):
+            names[:1] = [(names[0], d) for d in range(len(value.shape) - len(names) + 1)]
+        compound = [name for name in mapping if not isinstance(name, str)]
+        dims.append([None if name in whole or name in compound else name for name in names])
+    return Rule(factors_of(op, dims, ()), effort=4)
+
+
+_COLLECTIVES = {
+    **dict.fromkeys(("psum", "psum_invariant", "pmax", "pmin"), "all_reduce"),
+    **dict.fromkeys(("all_gather", "all_gather_invariant"), "all_gather"),
+    "reduce_scatter": "reduce_scatter",
+    "all_to_all": "all_to_all",
+    "ppermute": "permute",
+}
+
+
+@rule("shard_map")
+def _shard_map(op: Op) -> Rule:
+    """As its specs say."""
+
+    def sends(shard: Shard) -> list[Send]:
+        found = []
+        for eqn, times in _equations(op.params["jaxpr"], 1):
+            if kind := _COLLECTIVES.get(eqn.primitive.name):
+                names = eqn.params.get("axes") or eqn.params["axis_name"]
+                axes = shard.sizes.ordered(names if isinstance(names, tuple) else [names])
+                size = sum(var.aval.size * var.aval.dtype.itemsize for var in eqn.invars)
+                send = Send(kind, axes, size) if kind == "permute" else shard.send(kind, axes, size)
+                found += [send._replace(times=times)] * (shard.sizes.count(axes) > 1)
+        return found
+
+    def flops(shard: Shard) -> float:
+        return sum(
+            2 * times * eqn.outvars[0].aval.size
+            * math.prod(eqn.invars[0].aval.shape[d] for d in eqn.params["dimension_numbers"][0][0])
+            for eqn, times in _equations(op.params["jaxpr"], 1)
+            if eqn.primitive.name == "dot_general"
+        )  # fmt: skip
+
+    return Rule(sends=sends, flops=flops)
+
+
+def _equations(jaxpr: Any, times: int) -> Iterator[tuple[Any, int]]:
+    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+        yield eqn, times
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _equations(inner, times * eqn.params.get("length", 1))

@@ -1,0 +1,186 @@
+"""Slices, splits, pads, rolls and concatenations, and reads and writes of one window."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from shardprop.graph.ir import Op
+from shardprop.hardware import Send
+from shardprop.routes import arrays
+from shardprop.routes.exchange import Exchange, Piece, fetch
+from shardprop.routes.run_exchange import run_exchange
+from shardprop.rules.halos import Halos, Reach, exchange_sends
+from shardprop.rules.registry import rule
+from shardprop.rules.shard import Shard
+from shardprop.rules.vocabulary import Factor, Label, Place, Rule, Work, label, linear, summed
+
+_MOST_RUNS = 8
+_SMALL = 8  # a window this many times shorter than its operand is not worth sharding
+
+
+@rule("join")
+def _join(op: Op) -> Rule:
+    """Every dimension. Along the joined one: with a halo, in runs if the parts are equal, or as
+    a partial sum if the slice is short. Partial sums pass through."""
+    dim, results = op.params["dim"], op.params["pieces"]
+    lengths = {t: value.shape[dim] for t, value in enumerate(op.tensors) if value.shape}
+    dims = [range(len(value.shape)) for value in op.tensors]
+    factors = label(dims, {dim: Factor(exchanges=True)})
+    unit = math.gcd(*lengths.values(), *(n for each in results for p in each for n in p[1:]))
+    if max(lengths.values()) <= _MOST_RUNS * unit and unit > 1:
+        places = tuple(Place(tensor, dim, size // unit) for tensor, size in lengths.items())
+        factors["runs"] = Factor(places, divides=unit, ordered=True)
+    one_slice = len(op.tensors) == 2 and len(results[0]) == 1
+    if one_slice and lengths[1] * _SMALL <= lengths[0] and (trait := summed(op, exchanges=True)):
+        factors["read"] = trait._replace(places=(Place(0, dim),))
+    return Rule(
+        factors | linear(op, range(len(op.inputs))), _local_join, _join_sends, work=Work.FUSED
+    )
+
+
+def _exchanges(shard: Shard) -> list[Exchange]:
+    dim, operands = shard.params["dim"], len(shard.op.inputs)
+    blocks = tuple(shape[dim] for shape in shard.shapes[:operands] if shape)
+    return [
+        fetch(shard.axes(dim), dim, blocks, pieces, tuple(range(0, n * shard.count(dim), n)), n)
+        for pieces, n in zip(shard.params["pieces"], (s[dim] for s in shard.shapes[operands:]))
+    ]
+
+
+def _join_sends(shard: Shard) -> list[Send]:
+    if not shard.axes(shard.params["dim"]):
+        return []
+    shape, itemsize = shard.shapes[0], shard.op.inputs[0].itemsize
+    return [s for each in _exchanges(shard) for s in exchange_sends(each, shape, itemsize, (0,))]
+
+
+def _local_join(shard: Shard, *operands: Array) -> list[Array]:
+    dim, results = shard.params["dim"], shard.params["pieces"]
+    if shard.axes("read"):
+        _, start, length = results[0][0]
+        return [_read(shard, operands[0], {dim: start}, {dim: length})]
+    if not shard.axes(dim):
+        parts = shard.count("runs")
+        scaled = ([Piece(i, s // parts, n // parts) for i, s, n in each] for each in results)
+        return [_lay_out(pieces, dim, operands) for pieces in scaled]
+    joined, sources = [], [x for x in operands if jnp.ndim(x)]
+    for tensor, (pieces, exchange) in enumerate(zip(results, _exchanges(shard)), len(operands)):
+        result, offset = run_exchange(exchange, shard.sizes, *sources), 0
+        for operand, _, length in pieces:
+            if operand is None:
+                at = shard.positions(tensor, dim)
+                real = arrays.along((at < offset) | (at >= offset + length), dim, result.shape)
+                result = lax.select(real, result, lax.broadcast(operands[-1], result.shape))
+            offset += length
+        joined.append(result)
+    return joined
+
+
+def _lay_out(pieces: Sequence[Piece], dim: int, operands: Sequence[Array]) -> Array:
+    parts = [arrays.take(operands[i], start, n, dim) for i, start, n in pieces if i is not None]
+    result = lax.concatenate(parts, dim)
+    ends = [piece.length * (piece.operand is None) for piece in (pieces[0], pieces[-1])]
+    if not any(ends):
+        return result
+    widths = [(*ends, 0) if d == dim else (0, 0, 0) for d in range(result.ndim)]
+    return lax.pad(result, operands[-1], widths)
+
+
+def _clamped(shard: Shard, starts: Sequence[Array], window: Sequence[int]) -> dict[int, Array]:
+    """Clamped against the whole operand: a shard's own bounds would move the window."""
+    found = {}
+    for dim, (start, size, whole) in enumerate(zip(starts, window, shard.op.inputs[0].shape)):
+        if size != whole:
+            most = min(whole - size, np.iinfo(jnp.result_type(start)).max)
+            found[dim] = jnp.clip(start, 0, most).astype(np.int32)
+    return found
+
+
+def _shifted(x: Array, offset: Any, length: int, dim: int) -> tuple[Array, Array]:
+    """`x[offset : offset + length]` at any offset, and which of its places lie within `x`."""
+    at, margin = offset + lax.iota(np.int32, length), length - 1
+    window = arrays.take(arrays.pad(x, dim, margin, margin), offset + margin, length, dim)
+    return window, (at >= 0) & (at < x.shape[dim])
+
+
+def _read(shard: Shard, x: Array, starts: dict[int, Any], lengths: Any) -> Array:
+    """The shard's part of a window, among zeros."""
+    for dim, start in starts.items():
+        if shard.layouts[0].dims[dim]:
+            x, mine = _shifted(x, start - shard.start(0, dim), lengths[dim], dim)
+            x = arrays.keep(arrays.along(mine, dim, x.shape), x, 0)
+        else:
+            x = arrays.take(x, start, lengths[dim], dim)
+    return x
+
+
+@rule("dynamic_slice")
+def _dynamic_slice(op: Op) -> Rule:
+    """Every dimension: a sliced one leaves a partial sum. Partial sums pass through."""
+    shape, window = op.inputs[0].shape, op.params["slice_sizes"]
+    cut = [d for d, size in enumerate(shape) if window[d] != size]
+    dims = [
+        range(len(shape)),
+        *[()] * len(shape),
+        [None if d in cut else d for d in range(len(shape))],
+    ]
+
+    def local(shard: Shard, x: Array, *starts: Array) -> Array:
+        if not shard.axes(*cut):
+            return shard.bind(x, *starts, slice_sizes=shard.shapes[-1])
+        return _read(shard, x, _clamped(shard, starts, window), window)
+
+    factors = label(dims, dict.fromkeys(cut, summed(op, exchanges=True)))
+    return Rule(factors | linear(op, [0]), local, work=Work.FUSED)
+
+
+@rule("update")
+def _update(op: Op) -> Rule:
+    """Every dimension: each shard writes its part of the window, which at a constant place can
+    be sharded too, with a halo. Partial sums pass through."""
+    shape, window, known = op.inputs[0].shape, op.inputs[1].shape, op.params["starts"]
+    every, last = range(len(shape)), len(op.inputs)
+    cut = [d for d in every if window[d] != shape[d]]
+    dims = [every, [None if d in cut else d for d in every], *[()] * len(shape), every]
+    factors: dict[Label, Factor] = label(dims, dict.fromkeys(cut, Factor(exchanges=True)))
+    for dim in cut:
+        if known[dim] is not None and window[dim] * _SMALL > shape[dim]:
+            places = Place(0, dim), Place(1, dim), Place(last, dim)
+            factors = {("halo", dim): Factor(places, exchanges=True), **factors}
+
+    def halos(shard: Shard) -> Halos:
+        block = shard.shapes[0]
+        sharded = [d for d in cut if shard.axes(("halo", d))]
+        return Halos(shard, 1, [Reach(d, -known[d], block[d], block[d]) for d in sharded])
+
+    def local(shard: Shard, x: Array, update: Array, *starts: Array) -> Array:
+        corner, update = _clamped(shard, starts, window), halos(shard).fetch(update)
+        masks = {}
+        for dim in cut:
+            offset = corner[dim] - shard.start(0, dim)
+            if shard.axes(("halo", dim)):
+                at = lax.iota(np.int32, x.shape[dim]) - offset
+                masks[dim] = (at >= 0) & (at < window[dim])
+                del corner[dim]
+            elif shard.axes(dim):
+                length = min(window[dim], x.shape[dim])
+                corner[dim] = jnp.clip(offset, 0, x.shape[dim] - length)
+                update, masks[dim] = _shifted(update, corner[dim] - offset, length, dim)
+        old = x
+        for dim, start in corner.items() if masks else ():
+            old = arrays.take(old, start, update.shape[dim], dim)
+        for dim, mask in masks.items():
+            update = lax.select(arrays.along(mask, dim, update.shape), update, old)
+        return arrays.put(x, update, corner)
+
+    def on_bits(shard: Shard, x: Array, update: Array, *starts: Array) -> Array:
+        return arrays.on_bits(lambda x, update: local(shard, x, update, *starts), x, update)
+
+    sends = lambda shard: halos(shard).sends()  # noqa: E731
+    return Rule(factors | linear(op, [0, 1]), on_bits, sends, work=Work.IN_PLACE)

@@ -1,0 +1,48 @@
+"""Factorisations, solves and Fourier transforms, each independent along its batch dimensions."""
+
+from __future__ import annotations
+
+import math
+
+from shardprop.graph.ir import Op
+from shardprop.rules.registry import rule
+from shardprop.rules.vocabulary import Factor, Label, Place, Rule, label
+
+
+def _batch(op: Op, core_rank: int) -> dict[Label, Factor]:
+    batch = range(len(op.inputs[0].shape) - core_rank)
+    # Iterative routines may be slow to give up on arbitrary padding.
+    zeros = Factor(fill=tuple((i, 0) for i in range(len(op.inputs))))
+    return label([batch] * len(op.tensors), dict.fromkeys(batch, zeros))
+
+
+@rule("""
+    cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur
+    svd symmetric_product tridiagonal
+""")
+def _factorisation(op: Op) -> Rule:
+    """Batch dimensions."""
+    return Rule(_batch(op, 2), effort=min(op.inputs[0].shape[-2:]))
+
+
+@rule("lu_pivots_to_permutation")
+def _pivots(op: Op) -> Rule:
+    """Batch dimensions."""
+    return Rule(_batch(op, 1))
+
+
+@rule("triangular_solve tridiagonal_solve")
+def _solve(op: Op) -> Rule:
+    """Batch dimensions, and the right-hand sides."""
+    last, triangular = len(op.inputs), op.name == "triangular_solve"
+    sides = len(op.outputs[0].shape) - (1 if op.params.get("left_side", True) else 2)
+    factors = _batch(op, 2 if triangular else 1)
+    factors["sides"] = Factor((Place(last - 1, sides), Place(last, sides)))
+    return Rule(factors, effort=max(op.inputs[0].shape[-1] / 8, 2) if triangular else 4)
+
+
+@rule("fft")
+def _fft(op: Op) -> Rule:
+    """Every dimension but the one being transformed, which takes turns with the others."""
+    batch = range(len(op.inputs[0].shape) - 1)
+    return Rule(label([batch, batch]), effort=1 + math.log2(op.params["fft_lengths"][0]) / 4)

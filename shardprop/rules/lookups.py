@@ -1,0 +1,143 @@
+"""Gathers and scatters, whose table may be sharded along the very dimensions they index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from shardprop.graph.ir import Op
+from shardprop.graph.lookups import window_shape
+from shardprop.hardware import Send
+from shardprop.routes import arrays
+from shardprop.rules.reductions import extreme_over
+from shardprop.rules.registry import rule
+from shardprop.rules.shard import Shard
+from shardprop.rules.vocabulary import Factor, Label, Rule, Work, label, linear, summed
+
+Mode = lax.GatherScatterMode
+
+
+class _Lookup:
+    """The dimensions of a table, of its indices, and of the windows that are read or written."""
+
+    def __init__(
+        self, op: Op, window: Sequence[int], indexed: Any, flat: Any, paired: Any, offsets: Any
+    ) -> None:
+        self.shape, self.window, self.indexed = op.inputs[0].shape, window, tuple(indexed)
+        batching = op.params["dimension_numbers"].operand_batching_dims
+        pairs = dict(zip(paired, batching))
+        batch = [pairs.get(d, ("index", d)) for d in range(len(op.inputs[1].shape) - 1)]
+        self.free = [name for name in batch if isinstance(name, tuple)]
+        # Where a window spans its dimension, an index into that dimension can only be 0.
+        self.spanned = [d for d, n in enumerate(self.shape) if window[d] == n and d not in indexed]
+        self.picked = [d for d in indexed if window[d] == 1 < self.shape[d]]
+        sharded = {*self.spanned, *self.picked, *batching}
+        self.table = [d if d in sharded else None for d in range(len(self.shape))]
+        self.indices = [*batch, None]
+        inner = (
+            d if d in self.spanned else None
+            for d in range(len(window))
+            if d not in (*flat, *batching)
+        )
+        rest = iter(batch)
+        self.windows = [
+            next(inner if d in offsets else rest) for d in range(len(batch) + len(offsets))
+        ]
+
+    def localise(self, shard: Shard, indices: Array) -> tuple[Array, Array, Array]:
+        """Each index clamped and counted from the shard's start; whether it lay within the whole
+        table; and whether, once clamped, it is this shard's."""
+        most = np.array([self.shape[d] - self.window[d] for d in self.indexed])
+        limit = np.minimum(most, np.iinfo(indices.dtype).max).astype(indices.dtype)
+        clamped = jnp.clip(indices, 0, limit)
+        starts = jnp.array([shard.start(0, d) for d in self.indexed], np.int32)
+        room = np.array([shard.shapes[0][d] - self.window[d] for d in self.indexed], np.int32)
+        local = clamped.astype(np.int32) - starts
+        return local, (clamped == indices).all(-1), ((local >= 0) & (local <= room)).all(-1)
+
+
+@rule("gather")
+def _gather(op: Op) -> Rule:
+    """Batch and window dimensions; an indexed one leaves a partial sum."""
+    params, numbers = op.params, op.params["dimension_numbers"]
+    dims = numbers.collapsed_slice_dims, numbers.start_indices_batching_dims, numbers.offset_dims
+    lookup = _Lookup(op, params["slice_sizes"], numbers.start_index_map, *dims)
+    fills = params["mode"] == Mode.FILL_OR_DROP
+    batch_dims = [d for d in range(len(lookup.windows)) if d not in numbers.offset_dims]
+
+    def local(shard: Shard, table: Array, indices: Array) -> Array:
+        window = tuple(
+            table.shape[d] if d in lookup.spanned else n for d, n in enumerate(lookup.window)
+        )
+        changes = {"slice_sizes": window, "unique_indices": False, "indices_are_sorted": False}
+        if not shard.axes(*lookup.picked):
+            return shard.bind(table, indices, **changes)
+        indices, within, mine = lookup.localise(shard, indices)
+        rows = shard.bind(table, indices, **changes, mode=Mode.CLIP)
+        if fills:
+            within = lax.broadcast_in_dim(within, rows.shape, batch_dims)
+            rows = arrays.keep(within, rows, params["fill_value"])
+        return arrays.keep(lax.broadcast_in_dim(mine, rows.shape, batch_dims), rows, 0)
+
+    traits: dict[Label, Factor | None] = dict.fromkeys(lookup.picked, summed(op, ordered=True))
+    factors = label([lookup.table, lookup.indices, lookup.windows], traits)
+    passes = {} if fills and params["fill_value"] != 0 else linear(op, [0])
+    return Rule(factors | passes, local, work=Work.FUSED, effort=2)
+
+
+@rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
+def _scatter(op: Op) -> Rule:
+    """Batch, window and indexed dimensions. The updates of an add or a subtract leave a partial
+    sum; those of a minimum or a maximum are combined."""
+    numbers, (table, _, updates) = op.params["dimension_numbers"], op.inputs
+    dims = (
+        numbers.inserted_window_dims,
+        numbers.scatter_indices_batching_dims,
+        numbers.update_window_dims,
+    )
+    lookup = _Lookup(
+        op, window_shape(numbers, table, updates), numbers.scatter_dims_to_operand_dims, *dims
+    )
+    operation = op.name.removeprefix("scatter-")
+    adds, ranks = (
+        operation in ("add", "sub"),
+        operation in ("min", "max") and table.dtype.kind != "c",
+    )
+    spread = Factor(exchanges=True) if ranks else None
+    if adds and (spread := summed(op)):
+        spread = spread._replace(partial=(0, 3))
+
+    def combined(shard: Shard) -> tuple[str, ...]:
+        return shard.sizes.ordered(shard.axes(*lookup.free)) if ranks else ()
+
+    def local(shard: Shard, table: Array, indices: Array, updates: Array) -> Array:
+        padded = [d for d in range(indices.ndim - 1) if shard.is_padded(1, d)]
+        changes: dict[str, Any] = {}
+        if padded or shard.axes(*lookup.picked):
+            indices, within, mine = lookup.localise(shard, indices)
+            mine = mine if op.params["mode"] == Mode.CLIP else mine & within
+            for dim in padded:
+                mine = shard.fill(mine, 1, dim, False)
+            indices = arrays.keep(mine[..., None], indices, max(table.shape))  # so it is dropped
+            changes = {
+                "mode": Mode.FILL_OR_DROP,
+                "unique_indices": False,
+                "indices_are_sorted": False,
+            }
+        result = shard.bind(table, indices, updates, **changes)
+        return extreme_over(operation, result, combined(shard)) if combined(shard) else result
+
+    def sends(shard: Shard) -> list[Send]:
+        return (
+            [shard.send("all_reduce", combined(shard), shard.bytes(0))] if combined(shard) else []
+        )
+
+    traits: dict[Label, Factor | None] = dict.fromkeys(lookup.picked, Factor(ordered=True))
+    traits |= dict.fromkeys(lookup.free, spread if lookup.indexed else None)
+    factors = label([lookup.table, lookup.indices, lookup.windows, lookup.table], traits)
+    passes = linear(op, [0, 2]) if adds else {}
+    return Rule(factors | passes, local, sends, work=Work.IN_PLACE, effort=4)

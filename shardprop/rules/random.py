@@ -1,0 +1,112 @@
+"""Random keys and bits. Each shard draws exactly the bits that one device would have there."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.random import threefry2x32_p
+
+from shardprop import compat
+from shardprop.graph.ir import Op
+from shardprop.routes import arrays
+from shardprop.rules.elementwise import aligned
+from shardprop.rules.registry import rule
+from shardprop.rules.shard import Shard
+from shardprop.rules.vocabulary import Factor, Label, Rule, Work, label
+
+
+def _is_threefry(dtype: Any) -> bool:
+    """Other generators draw for a whole batch of keys from the first."""
+    return str(dtype) == "key<fry>"
+
+
+def _drawn(op: Op, by_position: bool = True, trait: Factor | None = None) -> dict[Label, Factor]:
+    """The keys' dimensions, and the new ones if each element's bits depend only on its place."""
+    keys, every = len(op.inputs[0].shape), range(len(op.outputs[0].shape))
+    if not _is_threefry(op.inputs[0].dtype):
+        return {}
+    if not (by_position and compat.is_partitionable(op.origin.eqn)):
+        every = range(keys)
+    dims = [range(keys), *[every] * (len(op.tensors) - 1)]
+    return label(dims, trait and dict.fromkeys(every, trait))
+
+
+def _cuts_new_dims(shard: Shard) -> bool:
+    return any(shard.layouts[-1].dims[len(shard.shapes[0]) :])
+
+
+def _words(shard: Shard, keys: Array) -> tuple[Array, Array]:
+    """Threefry's two words for each element: the hash of its key and its global flat index."""
+    shape, whole = shard.shapes[-1], shard.op.outputs[0].shape
+    high = low = jnp.zeros(shape, np.uint32)
+    for dim in range(keys.ndim, len(shape)):
+        index = shard.positions(len(shard.shapes) - 1, dim).astype(np.uint32)
+        upper, lower = (np.uint32(n) for n in divmod(math.prod(whole[dim + 1 :]), 2**32))
+        term = arrays.along(index * lower, dim, shape)
+        low += term
+        if math.prod(whole[keys.ndim :]) > 2**32:
+            carried = index * upper + lax.mulhi(index, jnp.full_like(index, lower))
+            high += arrays.along(carried, dim, shape) + (low < term)
+    data = jnp.moveaxis(jax.random.key_data(keys), -1, 0)
+    halves = (lax.broadcast_in_dim(half, shape, range(keys.ndim)) for half in data)
+    return tuple(threefry2x32_p.bind(*halves, high, low))
+
+
+def _split_keys(shard: Shard, keys: Array) -> Array:
+    return jax.random.wrap_key_data(jnp.stack(_words(shard, keys), -1), impl="threefry2x32")
+
+
+@rule("random_bits raw_bits")
+def _bits(op: Op) -> Rule:
+    """Every dimension for threefry keys, the default; other generators run replicated."""
+    dtype, streams = op.outputs[0].dtype, len(op.outputs)
+    simple = streams * max(dtype.itemsize, 4) <= 8 and op.params.get("order") is None
+
+    def local(shard: Shard, keys: Array) -> Any:
+        if not _cuts_new_dims(shard):
+            return shard.bind(keys)
+        first, second = (
+            w.astype(np.uint64 if dtype.itemsize == 8 else np.uint32) for w in _words(shard, keys)
+        )
+        if streams == 2:
+            return first.astype(dtype), second.astype(dtype)
+        return (first << 32) | second if dtype.itemsize == 8 else (first ^ second).astype(dtype)
+
+    return Rule(_drawn(op, simple), local, work=Work.FUSED, effort=20)
+
+
+@rule("random_split")
+def _split(op: Op) -> Rule:
+    """Every dimension for threefry keys, the default; other generators run replicated."""
+
+    def local(shard: Shard, keys: Array) -> Array:
+        return _split_keys(shard, keys) if _cuts_new_dims(shard) else shard.bind(keys)
+
+    return Rule(_drawn(op), local, effort=10)
+
+
+@rule("random_gamma")
+def _gamma(op: Op) -> Rule:
+    """Every dimension for threefry keys, the default; other generators run replicated."""
+
+    def local(shard: Shard, keys: Array, shapes: Array) -> Array:
+        return shard.bind(_split_keys(shard, keys) if _cuts_new_dims(shard) else keys, shapes)
+
+    return Rule(_drawn(op, trait=Factor(fill=((1, 1),))), local, effort=100)
+
+
+@rule("random_seed random_fold_in")
+def _derive(op: Op) -> Rule:
+    """Every dimension for threefry keys, the default; other generators run replicated."""
+    return Rule(aligned(op) if _is_threefry(op.outputs[0].dtype) else {}, effort=10)
+
+
+@rule("rng_bit_generator rng_uniform random_poisson")
+def _sequential(op: Op) -> Rule:
+    """Nothing: each draw depends on the whole shape, so they run replicated."""
+    return Rule(effort=20)

@@ -1,0 +1,50 @@
+"""Which rule belongs to which primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from shardprop.errors import ShardingError
+from shardprop.graph.ir import Op
+from shardprop.rules.vocabulary import Rule
+
+RuleMaker = Callable[[Op], Rule]
+
+RULES: dict[str, RuleMaker] = {}
+
+
+def register_rule(primitive: Any, rule: RuleMaker | str) -> None:
+    """Say how a primitive, or the primitive of that name, shards.
+
+    `rule` takes an operation (its `inputs`, `outputs` and `params`) and returns an `sp.Rule`.
+    Text such as `"b _ -> b _"` stands for `sp.Rule.einsum` of it.
+    """
+    name = getattr(primitive, "name", primitive)
+    if not isinstance(name, str) or not (callable(rule) or isinstance(rule, str)):
+        raise ShardingError(
+            "register_rule takes a primitive, and a function from an operation to an sp.Rule or "
+            f'text such as "b _ -> b _". It got {primitive!r} and {rule!r}.'
+        )
+    RULES[name] = (lambda op: Rule.einsum(op, rule)) if isinstance(rule, str) else rule
+
+
+def rule(names: str) -> Callable[[RuleMaker], RuleMaker]:
+    """Register a built-in rule. Its docstring is its entry in the table of primitives."""
+
+    def register(maker: RuleMaker) -> RuleMaker:
+        for name in names.split():
+            register_rule(name, maker)
+        return maker
+
+    return register
+
+
+def rule_for(op: Op) -> Rule | None:
+    """None for a primitive without a rule, which runs replicated."""
+    if op.name not in RULES:
+        return None
+    empty = [value.size == 0 for value in op.tensors]
+    if op.primitive and any(empty) and op.name != "shard_map":
+        return Rule()  # an empty value has nothing to divide, and collectives refuse it
+    return RULES[op.name](op)

@@ -1,0 +1,156 @@
+"""A graph and its choices, as the exact sequence of tasks that each device runs.
+
+The lowering, the memory model and the report all read this, which is why they agree.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from shardprop.choices import Choice
+from shardprop.graph.ir import Block, Graph, Op, Use, Value
+from shardprop.layout import Layout
+from shardprop.routes.route import Router, Step
+
+
+@dataclass(eq=False, slots=True)
+class Copy:
+    """A value in one layout. `owner` is the tensor whose choice asked for that layout."""
+
+    value: Value
+    layout: Layout
+    bytes: int
+    owner: Use | None
+    read_by: Op | None = None  # the latest reader so far
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """Runs `op`; or with a `step`, moves an operand for it; or as a `fence`, orders two copies."""
+
+    op: Op
+    inputs: list[Copy]
+    outputs: list[Copy]
+    choice: Choice | None = None
+    step: Step | None = None
+    bodies: Sequence[Program] = ()
+    fence: bool = False
+
+    @property
+    def outside(self) -> bool:
+        return self.op.outside and not self.step and not self.fence
+
+
+@dataclass(eq=False)
+class Program:
+    params: list[Copy]
+    tasks: list[Task] = field(default_factory=list)
+    results: list[Copy] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Task]:
+        for task in self.tasks:
+            yield task
+            for body in task.bodies:
+                yield from body.walk()
+
+
+# Whether to move a value again for this use, given the copy at hand and the move's seconds.
+Repeats = Callable[[Use, Copy, float], bool]
+
+
+def schedule(
+    graph: Graph, chosen: Mapping[Op, Choice], router: Router, repeats: Repeats
+) -> Program:
+    return _Scheduler(graph, chosen, router, repeats, graph.body).program
+
+
+class _Scheduler:
+    def __init__(
+        self,
+        graph: Graph,
+        chosen: Mapping[Op, Choice],
+        router: Router,
+        repeats: Repeats,
+        block: Block,
+    ) -> None:
+        self.graph, self.chosen, self.router, self.repeats = graph, chosen, router, repeats
+        self.copies: dict[Value, dict[Layout, Copy]] = {}  # the first is the producer's
+        self.program = Program([self._produce(value) for value in block.params])
+        for op in block.ops:
+            inputs = self._obtain(op.operands())
+            bodies = [
+                _Scheduler(graph, chosen, router, repeats, each).program for each in op.blocks
+            ]
+            outputs = [self._produce(value) for value in op.outputs]
+            self.program.tasks.append(Task(op, inputs, outputs, chosen.get(op), bodies=bodies))
+        self.program.results = [self._obtain([use])[0] for use in block.results]
+        self._drop_unused_moves()
+
+    def _produce(self, value: Value) -> Copy:
+        if owner := value.producer:
+            choice = self.chosen[owner.op]
+            copy = Copy(value, choice.layouts[owner.index], choice.bytes[owner.index], owner)
+        else:
+            copy = Copy(value, Layout.whole(len(value.shape)), value.size * value.itemsize, None)
+        self.copies[value] = {copy.layout: copy}
+        return copy
+
+    def _obtain(self, uses: Sequence[Use]) -> list[Copy]:
+        """Each use's value in the layout that it wants, moved there first if need be."""
+        found, again = [], []
+        for use in uses:
+            value, wanted = use.op.inputs[use.index], self.chosen[use.op].layouts[use.index]
+            if value not in self.copies:
+                self._produce(value)
+            kept = self._kept(value)
+            copy = self.copies[value].get(wanted)
+            if copy and copy is not kept and copy.bytes > kept.bytes and len(uses) > 1:
+                seconds = self.router.seconds(value.shape, value.itemsize, kept.layout, wanted)
+                again += [len(found)] * self.repeats(use, copy, seconds * value.trips)
+            found.append(copy or self._move(kept, use))
+        for index in again:
+            self._repeat(uses[index], index, found)
+        for use, copy in zip(uses, found):
+            copy.read_by = use.op
+        return found
+
+    def _kept(self, value: Value) -> Copy:
+        made = next(iter(self.copies[value].values()))
+        holder = self.graph.holders.get(value)
+        if holder is None:
+            return made
+        return self.copies[value].get(self.chosen[holder].layouts[0]) or self._move(
+            made, Use(holder, 0)
+        )
+
+    def _move(self, copy: Copy, use: Use, reuse: bool = True) -> Copy:
+        value, copies = copy.value, self.copies[copy.value]
+        wanted = self.chosen[use.op].layouts[use.index]
+        for step in self.router.route(value.shape, value.itemsize, copy.layout, wanted):
+            if not reuse or step.target not in copies:
+                size = math.prod(step.target.local_shape(value.shape, self.router.sizes))
+                copies[step.target] = Copy(value, step.target, size * value.itemsize, use)
+                self.program.tasks.append(Task(use.op, [copy], [copies[step.target]], step=step))
+            copy = copies[step.target]
+        return copy
+
+    def _repeat(self, use: Use, index: int, operands: list[Copy]) -> None:
+        """Move afresh, fenced with another operand: XLA would reuse the old copy, or move early."""
+        others = [i for i, copy in enumerate(operands) if i != index and copy.value.producer]
+        if not others:
+            return
+        other = max(others, key=lambda i: operands[i].bytes)
+        before = [self._kept(operands[index].value), operands[other]]
+        after = [Copy(copy.value, copy.layout, copy.bytes, copy.owner) for copy in before]
+        self.program.tasks.append(Task(use.op, before, after, fence=True))
+        operands[index], operands[other] = self._move(after[0], use, reuse=False), after[1]
+
+    def _drop_unused_moves(self) -> None:
+        needed, kept = set(self.program.results), []
+        for task in reversed(self.program.tasks):
+            if not task.step or task.outputs[0] in needed:
+                needed.update(task.inputs)
+                kept.append(task)
+        self.program.tasks = kept[::-1]

@@ -1,0 +1,72 @@
+"""Sorting a call's arguments into static and dynamic ones, as `jax.jit` does."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+_POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+
+
+class Form(NamedTuple):
+    """Everything about a call but its dynamic arguments, which are positional, then by name."""
+
+    positional: int
+    keywords: tuple[str, ...]  # the dynamic ones, sorted
+    statics: tuple[tuple[int | str, type, Hashable], ...]  # typed, because 1 == 1.0 == True
+
+    def slots(self) -> list[int | str]:
+        static = {slot for slot, _, _ in self.statics}
+        return [*(i for i in range(self.positional) if i not in static), *self.keywords]
+
+    def restore(self, dynamic: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        values = dict(zip(self.slots(), dynamic)) | {slot: value for slot, _, value in self.statics}
+        named = {slot: value for slot, value in values.items() if isinstance(slot, str)}
+        return [values[i] for i in range(self.positional)], named
+
+
+class Signature:
+    def __init__(self, fn: Callable[..., Any], **options: Any) -> None:
+        try:
+            parameters = list(inspect.signature(fn).parameters.values())
+        except ValueError:  # some built-in callables have none
+            parameters = []
+        self._names = [each.name for each in parameters if each.kind in _POSITIONAL]
+        self.static = self._slots(options["static_argnums"], options["static_argnames"])
+        self.donated = self._slots(options["donate_argnums"], options["donate_argnames"])
+
+    def _slots(
+        self, numbers: int | Iterable[int] | None, names: str | Iterable[str] | None
+    ) -> set[int | str]:
+        """If only numbers or only names are given, each stands for the other too."""
+        given = [[each] if isinstance(each, int | str) else each or () for each in (numbers, names)]
+        slots: set[int | str] = {*given[0], *given[1]}
+        if numbers is None or names is None:
+            slots.update(*(pair for pair in enumerate(self._names) if slots.intersection(pair)))
+        return slots
+
+    def split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Form, tuple[Any, ...]]:
+        static, count = self.static, len(args)
+        statics, dynamic, keywords = [], [], []
+        for index, value in enumerate(args):
+            if index in static or index - count in static:
+                statics.append((index, type(value), value))
+            else:
+                dynamic.append(value)
+        for name in sorted(kwargs):
+            if name in static:
+                statics.append((name, type(kwargs[name]), kwargs[name]))  # type: ignore[arg-type]
+            else:
+                dynamic.append(kwargs[name])
+                keywords.append(name)
+        return Form(count, tuple(keywords), tuple(statics)), tuple(dynamic)
+
+    def names(self, form: Form) -> list[str]:
+        known = dict[int | str, str](enumerate(self._names))
+        return [s if isinstance(s, str) else known.get(s, f"args/{s}") for s in form.slots()]
+
+    def donations(self, form: Form) -> tuple[int, ...]:
+        """Which of the dynamic arguments are donated."""
+        slots = enumerate(form.slots())
+        return tuple(i for i, slot in slots if slot in self.donated)

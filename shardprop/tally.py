@@ -1,0 +1,112 @@
+"""The collectives and the work in a scheduled program."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from shardprop.choices import Choice
+from shardprop.hardware import Cluster, Send
+from shardprop.layout import Axes
+from shardprop.rules.vocabulary import Work
+from shardprop.schedule import Program, Task
+
+# Memory traffic, as shares of the operands' and of the results' bytes. Views and fused operations
+# rarely touch memory, but a replicated one must never look free.
+_TRAFFIC = {
+    Work.VIEW: (0.0, 0.02),
+    Work.FUSED: (0.0, 0.4),
+    Work.REDUCE: (1.0, 1.0),
+    Work.IN_PLACE: (1.0, 0.02),
+    Work.KERNEL: (1.0, 1.0),
+}
+
+
+class Effort(NamedTuple):
+    """What one run of an operation takes."""
+
+    flops: float
+    memory_traffic: float
+    sends: list[Send]
+
+
+@lru_cache(maxsize=1 << 16)
+def effort(choice: Choice) -> Effort:
+    rule, shard, count = choice.among.rule, choice.typical, len(choice.among.op.inputs)
+    reads, writes = _TRAFFIC[rule.work]
+    first = rule.work is Work.IN_PLACE  # that operand is hardly read
+    traffic = reads * sum(choice.bytes[first:count]) + writes * sum(choice.bytes[count:])
+    flops = rule.flops(shard) if rule.flops else 0
+    return Effort(flops, traffic * rule.effort, rule.sends(shard) if rule.sends else [])
+
+
+class Launch(NamedTuple):
+    task: Task
+    send: Send
+    trips: int
+
+
+@dataclass
+class Tally:
+    """Totals for one device. A loop of unknown length counts once, a branch at its dearest."""
+
+    launches: list[Launch] = field(default_factory=list)
+    flops: float = 0
+    memory_traffic: float = 0
+
+    @property
+    def wire_bytes(self) -> float:
+        return math.fsum(each.send.wire_bytes * each.trips for each in self.launches)
+
+    def add(self, other: Tally, trips: int) -> None:
+        self.launches += [
+            each._replace(trips=each.trips * trips) for each in other.launches if trips
+        ]
+        self.flops += other.flops * trips
+        self.memory_traffic += other.memory_traffic * trips
+
+
+def tally(program: Program, cluster: Cluster) -> Tally:
+    total, seen = Tally(), set()
+    for task in program.tasks:
+        sends = []
+        if task.step:
+            value = task.inputs[0].value
+            sends = task.step.sends(value.shape, value.itemsize, cluster.sizes)
+        elif task.choice:
+            flops, traffic, sends = effort(task.choice)
+            total.flops += flops
+            total.memory_traffic += traffic
+        elif task.bodies:
+            _add_region(total, task, cluster)
+        for send in sends:
+            key = (*task.inputs, send.identity)
+            if send.identity is None or key not in seen:  # XLA runs identical collectives once
+                seen.add(key)
+                total.launches.append(Launch(task, send._replace(times=1), send.times))
+    return total
+
+
+def _add_region(total: Tally, task: Task, cluster: Cluster) -> None:
+    bodies = [tally(body, cluster) for body in task.bodies]
+    if task.op.name == "cond":
+        total.add(max(bodies, key=lambda body: (body.wire_bytes, body.flops)), 1)
+        return
+    if task.op.name == "while" and (axes := lockstep_axes(task)):
+        bodies[0].launches.append(Launch(task, Send.ring("all_reduce", axes, 1, cluster.sizes), 1))
+    for body, block in zip(bodies, task.op.blocks):
+        total.add(body, 1 if block.trips is None else block.trips)
+
+
+def lockstep_axes(loop: Task) -> Axes:
+    """The axes over which a vmapped loop must agree to go on: none, unless it communicates."""
+    communicates = loop.op.outside or any(
+        task.step.kind not in ("slice", "mask")
+        if task.step
+        else task.choice and effort(task.choice).sends
+        for body in loop.bodies
+        for task in body.walk()
+    )
+    return loop.bodies[0].results[0].layout.cut_axes if communicates else ()

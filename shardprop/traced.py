@@ -1,0 +1,187 @@
+"""A function traced for one signature, and what its arguments and results ask of the planner."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from shardprop.errors import ShardingError
+from shardprop.graph.build import End
+from shardprop.graph.trace import trace
+from shardprop.layout import Layout, Pin, Sizes
+from shardprop.mesh import AnyMesh, same_devices, with_auto_axes
+from shardprop.options import Options
+from shardprop.pins import ByPath, is_tensor, leaf_paths, pin_of, spread
+from shardprop.planner import Request
+from shardprop.signature import Form, Signature
+from shardprop.state import match_state
+from shardprop.tensor import layout_on
+
+
+def type_of(leaf: Any) -> Any:
+    """What a trace depends on: (shape, dtype, weak type), or the abstract value of a Ref."""
+    if is_tensor(leaf):
+        return leaf.shape, leaf.dtype, False
+    aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    if not isinstance(aval, jax.core.ShapedArray | jax.ShapeDtypeStruct):
+        return aval
+    return aval.shape, jax.dtypes.canonicalize_dtype(aval.dtype, True), aval.weak_type
+
+
+def sharding_of(leaf: Any) -> Any:
+    if is_tensor(leaf):
+        return NamedSharding(leaf.spec.mesh, leaf.spec.layout.partition_spec())
+    if isinstance(leaf, jax.core.Tracer):
+        return getattr(leaf.aval, "sharding", None)
+    return getattr(leaf, "sharding", None)
+
+
+class Traced:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        signature: Signature,
+        options: Options,
+        form: Form,
+        args: Sequence[Any],
+        mesh: AnyMesh,
+    ) -> None:
+        self.options, self.form, self.mesh = options, form, mesh
+        self.name = getattr(fn, "__name__", None) or getattr(
+            getattr(fn, "func", fn), "__name__", "function"
+        )
+        names = signature.names(form)
+        leaves, self.in_tree = jax.tree.flatten(tuple(args), is_tensor)
+        self.types = [type_of(leaf) for leaf in leaves]
+        self.paths = [path for name, arg in zip(names, args) for path in leaf_paths(arg, name)]
+        self.entries = self._spread_over_arguments(args, names)
+        self.pins = [
+            pin_of(entry, kind[0], mesh, f"in_shardings for {path}")
+            if isinstance(kind, tuple)
+            else None
+            for entry, kind, path in zip(self.entries, self.types, self.paths)
+        ]
+        self.donations = signature.donations(form)
+        counts = [child.num_leaves for child in self.in_tree.children()]
+        owners = itertools.chain(*([i] * count for i, count in enumerate(counts)))
+        self.donated = [leaf for leaf, owner in enumerate(owners) if owner in self.donations]
+
+        @functools.wraps(fn, updated=())
+        def call(*dynamic: Any) -> Any:
+            positional, named = form.restore(dynamic)
+            return fn(*positional, **named)
+
+        self.closed, results = self._trace(call, leaves)
+        self.out_tree = jax.tree.structure(results)
+        self.out_entries = spread(options.out_shardings, results, "result", "out_shardings")
+        self.results = []
+        for entry, aval, path in zip(
+            self.out_entries, self.closed.out_avals, leaf_paths(results, "result"), strict=True
+        ):
+            pin = pin_of(entry, getattr(aval, "shape", ()), mesh, f"out_shardings for {path}")
+            stored = pin and pin.layout.storable(aval.shape, Sizes(mesh.shape))
+            self.results.append(End(path, pin, distributed=bool(pin and stored != pin.layout)))
+
+    def _spread_over_arguments(self, args: Sequence[Any], names: Sequence[str]) -> list[Any]:
+        prefix, count = self.options.in_shardings, len(args) - len(self.form.keywords)
+        if isinstance(prefix, ByPath):
+            return prefix.spread("", self.paths)
+        if type(prefix) not in (tuple, list):
+            prefix = [prefix] * count
+        if len(prefix) != count:
+            raise ShardingError(
+                f"in_shardings has {len(prefix)} entries, but {self.name} got {count} positional arguments "
+                f"that are not static: {', '.join(names[:count])}. Give one entry for each."
+            )
+        entries = itertools.zip_longest(prefix, args, names)
+        return [
+            each
+            for entry, arg, name in entries
+            for each in spread(entry, arg, name, "in_shardings")
+        ]
+
+    def _trace(self, call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, Any]:
+        def structs(shardings: Sequence[Any]) -> Any:
+            return self.in_tree.unflatten(
+                jax.ShapeDtypeStruct(*kind[:2], weak_type=kind[2], sharding=sharding)
+                if isinstance(kind, tuple)
+                else leaf
+                for leaf, kind, sharding in zip(leaves, self.types, shardings)
+            )
+
+        abstract = self.mesh.abstract_mesh
+        try:
+            return trace(
+                call, structs([None] * len(leaves)), with_auto_axes(self.mesh).abstract_mesh
+            )
+        except Exception:
+            if not self.mesh.explicit_axes:
+                raise
+        # Code written for Explicit axes may need their types, as `jax.sharding.reshard` does.
+        layouts = [
+            pin.layout if pin else self.layout_of(leaf) for pin, leaf in zip(self.pins, leaves)
+        ]
+        typed = [layout and NamedSharding(abstract, layout.partition_spec()) for layout in layouts]
+        return trace(call, structs(typed), abstract)
+
+    def layout_of(self, leaf: Any) -> Layout | None:
+        """The layout that a leaf already has on the mesh."""
+        if is_tensor(leaf):
+            return leaf.spec.layout if same_devices(leaf.spec.mesh, self.mesh) else None
+        return (
+            None
+            if isinstance(leaf, jax.Ref)
+            else layout_on(sharding_of(leaf), np.shape(leaf), self.mesh)
+        )
+
+    def inherited(self, leaves: Sequence[Any]) -> list[Layout | None]:
+        """The layouts that arguments keep, because nothing else is asked of them."""
+        keeps = (
+            entry is None or (is_tensor(leaf) and not pin)
+            for entry, pin, leaf in zip(self.entries, self.pins, leaves)
+        )
+        return [self.layout_of(leaf) if kept else None for kept, leaf in zip(keeps, leaves)]
+
+    def request(self, leaves: Sequence[Any]) -> Request:
+        pins = [
+            pin or (layout and Pin(layout))
+            for pin, layout in zip(self.pins, self.inherited(leaves))
+        ]
+        arguments = list(map(End, self.paths, pins, map(is_tensor, leaves)))
+        in_types, out_types = (
+            [(a.shape, a.dtype) if isinstance(a, jax.core.ShapedArray) else object() for a in avals]
+            for avals in (self.closed.in_avals, self.closed.out_avals)
+        )
+        state, alike = match_state(
+            self.in_tree, in_types, self.out_tree, out_types, set(self.donated)
+        )
+        ties = {
+            result: argument for result, argument in state.items() if not self.results[result].pin
+        }
+        results = [
+            end._replace(distributed=arguments[ties[i]].distributed) if i in ties else end
+            for i, end in enumerate(self.results)
+        ]
+        alike |= {result: argument for result, argument in state.items() if result not in ties}
+        options, mesh = self.options, self.mesh
+        memory = {"limit": options.limit_for(mesh), "spend": options.memory_limit is not None}
+        hardware = options.hardware_for(mesh)
+        return Request(
+            self.name,
+            self.closed,
+            mesh,
+            hardware,
+            arguments,
+            results,
+            ties,
+            alike,
+            self.donated,
+            **memory,
+            saved=options.plan,
+        )

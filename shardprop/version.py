@@ -1,0 +1,3 @@
+"""The release, which saved plans record."""
+
+VERSION = "0.1.0"
