@@ -68,7 +68,9 @@ class Hardware:
         return PRESETS[name]
 
     def compute_seconds(self, flops: float, memory_traffic: float) -> float:
-        return (flops / self.flops + memory_traffic / self.memory_bandwidth) / self.efficiency
+        """A roofline, except that the lesser term still counts a little."""
+        terms = flops / self.flops, memory_traffic / self.memory_bandwidth
+        return (max(terms) + 0.1 * min(terms)) / self.efficiency
 
 
 def _gpu(name: str, tflops: int, gb: int, memory: int, link: int, network: int) -> Hardware:
@@ -85,7 +87,7 @@ PRESETS = {
     preset.name: preset
     for preset in (
         Hardware(
-            50e9, None, 4e9, 1e9, 0.5e9, 30e-6, None, efficiency=1, platform="cpu", name="cpu"
+            55e9, None, 10e9, 1e9, 0.5e9, 40e-6, None, efficiency=1, platform="cpu", name="cpu"
         ),
         _gpu("a100", 312, 80, 2000, 300, 25),
         _gpu("h100", 990, 80, 3350, 450, 50),
@@ -125,7 +127,7 @@ def hardware_for(mesh: Mesh | AbstractMesh, given: Hardware | str | None) -> Har
 
 
 class Send(NamedTuple):
-    """One collective. Two with the same `identity` on one value are the same, and run once."""
+    """One collective. Halos have an `identity`: equal ones of one value run only once."""
 
     kind: str
     axes: Axes
@@ -139,6 +141,10 @@ class Send(NamedTuple):
         count = sizes.count(axes)
         passes = {"all_gather": count, "all_reduce": 2}.get(kind, 1)
         return Send(kind, axes, operand_bytes * passes * (count - 1) / count)
+
+
+# Halos go from neighbour to neighbour, several at once, and make no group wait for its slowest.
+_HALO_LATENCY = 1 / 8
 
 
 class Cluster:
@@ -156,6 +162,7 @@ class Cluster:
 
     def seconds(self, send: Send) -> float:
         latency, bandwidth = self.rates(send.kind, send.axes)
+        latency *= 1 if send.identity is None else _HALO_LATENCY
         return (latency + send.wire_bytes / bandwidth) * send.times
 
     def rates(self, kind: str, axes: Axes) -> tuple[float, float]:

@@ -146,6 +146,7 @@ def _readers(program: Program, placed: set[Copy]) -> tuple[dict[Copy, int], set[
                 readers.get(task.outputs[0], 1),
                 task.inputs * (task.outputs[0] in whole),
             )
+        if _renames(task) or (task.step and task.step.kind == "all_reduce"):
             placed.update(task.inputs * (task.outputs[0] in placed))
         whole.update(stored)
         for copy in dict.fromkeys(task.inputs):

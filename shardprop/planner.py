@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import time
 import warnings
@@ -95,6 +96,10 @@ class Planned:
                 )
                 request = request.with_boundary(request.saved)
         self.request, self.mesh = request, with_auto_axes(request.mesh)
+        with _collector_paused():
+            self._solve(request, tighter)
+
+    def _solve(self, request: Request, tighter: float) -> None:
         self.cluster = Cluster.of(request.mesh, request.hardware)
         self.captured = _captured(request)
         self.graph = _graph(request, self.captured)
@@ -174,6 +179,18 @@ def _graph(request: Request, captured: Mapping[int, End]) -> Graph:
             "Turn its Python loops into lax.scan."
         )
     return graph
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects that all stay alive; scanning them would take a third of it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

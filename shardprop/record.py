@@ -37,17 +37,11 @@ class Recorder:
     def figures(self) -> dict[str, Any]:
         """The fields of a `Plan` that follow from the outcome alone."""
         total, cluster = tally(self.outcome.program, self.cluster), self.cluster
-        collectives = [
-            Collective(
-                s.kind,
-                s.axes,
-                s.wire_bytes,
-                trips,
-                *self.explainer.explain(task, s.axes),
-                cluster.seconds(s),
-            )
-            for task, s, trips in total.launches
-        ]
+        collectives = []
+        for launch in total.launches:
+            task, (kind, axes, size, *_), trips = launch
+            why = self.explainer.explain(task, axes)
+            collectives.append(Collective(kind, axes, size, trips, *why, launch.seconds(cluster)))
         unruled = {op.name for op, choice in self.outcome.chosen.items() if not choice.among.ruled}
         return {
             "mesh": cluster.sizes,
@@ -55,7 +49,7 @@ class Recorder:
             "collectives": collectives,
             "flops": total.flops,
             "peak_bytes": self.outcome.memory.peak,
-            "compute_seconds": cluster.hardware.compute_seconds(total.flops, total.memory_traffic),
+            "compute_seconds": total.compute_seconds,
             "unruled": sorted(unruled),
             "versions": versions(),
             "describe": self.details,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from shardprop.batching import batch_collectives
 from shardprop.choices import Catalogue, Claim
 from shardprop.errors import ShardingError
 from shardprop.explain import short_dtype
@@ -97,6 +98,7 @@ def replay(
     repeated = [Use(op, index) for op, each in zip(nodes, decisions) for index in each.repeated]
     again = set(repeated)
     program = schedule(graph, valid, router, lambda use, *_: use in again)
+    batch_collectives(program, router.cluster)
     return Outcome([], valid, repeated, program, Memory(program, donated))
 
 

@@ -37,6 +37,7 @@ class Task:
     step: Step | None = None
     bodies: Sequence[Program] = ()
     fence: bool = False
+    batched: bool = False  # its collective launches as one with that of the task before
 
     @property
     def outside(self) -> bool:

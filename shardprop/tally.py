@@ -47,6 +47,10 @@ class Launch(NamedTuple):
     send: Send
     trips: int
 
+    def seconds(self, cluster: Cluster) -> float:
+        latency, _ = cluster.rates(self.send.kind, self.send.axes)
+        return cluster.seconds(self.send) - latency * self.task.batched
+
 
 @dataclass
 class Tally:
@@ -54,7 +58,7 @@ class Tally:
 
     launches: list[Launch] = field(default_factory=list)
     flops: float = 0
-    memory_traffic: float = 0
+    compute_seconds: float = 0
 
     @property
     def wire_bytes(self) -> float:
@@ -65,7 +69,7 @@ class Tally:
             each._replace(trips=each.trips * trips) for each in other.launches if trips
         ]
         self.flops += other.flops * trips
-        self.memory_traffic += other.memory_traffic * trips
+        self.compute_seconds += other.compute_seconds * trips
 
 
 def tally(program: Program, cluster: Cluster) -> Tally:
@@ -78,7 +82,7 @@ def tally(program: Program, cluster: Cluster) -> Tally:
         elif task.choice:
             flops, traffic, sends = effort(task.choice)
             total.flops += flops
-            total.memory_traffic += traffic
+            total.compute_seconds += cluster.hardware.compute_seconds(flops, traffic)
         elif task.bodies:
             _add_region(total, task, cluster)
         for send in sends:

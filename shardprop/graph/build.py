@@ -6,16 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardprop import compat
-from shardprop.graph import calls, decompose, lookups, regions, slices
+from shardprop.graph import calls, decompose, lookups, regions, slices, stencils, updates
 from shardprop.graph.builder import Builder, Context
 from shardprop.graph.ir import Graph, Use, Value, port
 from shardprop.graph.origin import Origin
 from shardprop.graph.tidy import tidy
 from shardprop.layout import Pin, Sizes
 
-REWRITES = (
-    calls.REWRITES | regions.REWRITES | slices.REWRITES | lookups.REWRITES | decompose.REWRITES
-)
+REWRITES = {
+    name: rewrite
+    for module in (calls, decompose, lookups, regions, slices, stencils, updates)
+    for name, rewrite in module.REWRITES.items()
+}
 
 
 class End(NamedTuple):

@@ -48,6 +48,7 @@ class Context:
 class Builder:
     def __init__(self, context: Context, params: list[Value], origin: Origin) -> None:
         self.context, self.block, self.origin = context, Block(params), origin
+        self.facts: dict[Value, Any] = {}  # for rewrites to remember what they have worked out
         self._seen: dict[object, list[Value]] = {}
 
     def nested(self, params: list[Value]) -> Builder:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from shardprop import compat
 from shardprop.graph.builder import Builder, Rewrite
 from shardprop.graph.constants import known
 from shardprop.graph.ir import Block, Op, Use, Value, port
+
+_VIEWS = "transpose", "reshape", "squeeze", "broadcast_in_dim"
 
 
 def _region(
@@ -46,6 +49,42 @@ def _entries(builder: Builder, values: Sequence[Value], role: str, copies: int =
     return [port([v], [v.like() for _ in range(copies)], builder.origin, role) for v in values]
 
 
+def _hoist(builder: Builder, blocks: Sequence[Block], consts: Sequence[Op]) -> list[Op]:
+    """Move out of a loop's last block what is the same on every trip, unless that takes more
+    memory. XLA would, collectives and all. Returns the ports that now bring those values in."""
+    body, ports = blocks[-1], []
+    outer = {each.outputs[-1]: each.inputs[0] for each in consts}
+    moved: dict[Value, Op] = {}
+    for op in body.ops:
+        large = [value for value in op.inputs if value.producer]
+        movable = not (op.ports or op.has_effects or op.outside or op.pins)
+        if movable and large and all([value in outer or value in moved for value in large]):
+            sizes = [max(v.size * v.itemsize for v in side) for side in (large, op.outputs)]
+            if sizes[1] <= sizes[0]:
+                moved |= dict.fromkeys(op.outputs, op)
+
+    def outside(value: Value) -> Value:
+        if value in moved and value not in outer:
+            op = moved[value]
+            inputs, outputs = [*map(outside, op.inputs)], [each.like() for each in op.outputs]
+            outer.update(zip(op.outputs, builder.add(replace(op, inputs=inputs, outputs=outputs))))
+        return outer.get(value, value)
+
+    # A view costs nothing inside, and would have to be stored outside.
+    body.ops = [
+        op for op in body.ops if not op.outputs or op.outputs[0] not in moved or op.name in _VIEWS
+    ]
+    read = [value for op in body.ops for value in op.inputs] + [use.value for use in body.results]
+    needed = [v for v in dict.fromkeys(read) if v in moved and moved[v].name not in _VIEWS]
+    for source, value in [(outside(value), value) for value in needed]:
+        copies = [*(value.like() for _ in blocks[:-1]), value]
+        value.folded = ...
+        ports.append(port([source], copies, builder.origin, "constant"))
+    for index, block in enumerate(blocks):
+        block.params[len(consts) : len(consts)] = [each.outputs[index] for each in ports]
+    return ports
+
+
 def barrier(builder: Builder, values: Sequence[Value]) -> list[Value]:
     ports = _entries(builder, values, "barrier")
     return _region(builder, "barrier", ports, ports)
@@ -60,12 +99,13 @@ def _scan(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
         port([x], [x.like(x.shape[1:])], origin, "scanned") for x in inputs[fixed + carried :]
     ]
     stacks = [port([], [Value(var.aval)], origin, "stacked") for var in eqn.outvars[carried:]]
-    fed = consts + carries + slices
-    body = builder.nested([each.outputs[0] for each in fed])
+    body = builder.nested([each.outputs[0] for each in consts + carries + slices])
     _yield(body.block, carries + stacks, body.inline(params["jaxpr"], body.block.params))
     body.block.trips = params["length"]
+    consts += _hoist(builder, [body.block], consts)
+    fed = consts + carries + slices
     options = {key: params[key] for key in ("length", "reverse", "unroll")}
-    counts = {"consts": fixed, "carries": carried}
+    counts = {"consts": len(consts), "carries": carried}
     return _region(builder, "scan", fed, carries + stacks, [body.block], **counts, **options)
 
 
@@ -88,9 +128,10 @@ def _while(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
         pairs = zip(updated, body.block.params[fixed:])
         updated = [body.call(_select_rows, active, new, old)[0] for new, old in pairs]
     _yield(body.block, carries, updated)
+    consts += _hoist(builder, [test.block, body.block], consts)
     test.block.trips = body.block.trips = _counted_trips(going)
     outputs = _region(
-        builder, "while", consts + carries, carries, [test.block, body.block], consts=fixed
+        builder, "while", consts + carries, carries, [test.block, body.block], consts=len(consts)
     )
     builder.block.ops[-1].ports = [*consts, *carries, decision]
     return outputs

@@ -13,7 +13,6 @@ from typing import Any
 from jax import lax
 
 from shardprop.graph.builder import Builder, Rewrite
-from shardprop.graph.constants import known
 from shardprop.graph.ir import Value
 from shardprop.routes.exchange import Piece
 
@@ -21,7 +20,7 @@ _Range = tuple[Value | None, int, int]  # with no value, `length` fill values
 _MOST_MERGED = 4
 
 
-def _join(
+def join(
     builder: Builder, dim: int, results: Sequence[Sequence[_Range]], fill: Value | None = None
 ) -> list[Value]:
     results = [_merged(ranges, dim) for ranges in results]
@@ -51,7 +50,7 @@ def _merged(ranges: Sequence[_Range], dim: int) -> list[_Range]:
 def _sources(wanted: _Range, dim: int) -> list[_Range]:
     """A range in terms of the operands of the join that made its value, if one did."""
     value, start, length = wanted
-    if not (value and value.producer and _is_join(value, dim)):
+    if not (value and value.producer and is_join(value, dim)):
         return [wanted]
     op, index = value.producer
     found: list[_Range] = []
@@ -65,7 +64,7 @@ def _sources(wanted: _Range, dim: int) -> list[_Range]:
     return found if len(found) <= _MOST_MERGED else [wanted]
 
 
-def _is_join(value: Value, dim: int) -> bool:
+def is_join(value: Value, dim: int) -> bool:
     op = value.producer and value.producer.op
     return bool(op and op.name == "join" and op.params["dim"] == dim)
 
@@ -73,7 +72,14 @@ def _is_join(value: Value, dim: int) -> bool:
 def static_slice(builder: Builder, x: Value, starts: Sequence[int], sizes: Sequence[int]) -> Value:
     for dim, (start, size) in enumerate(zip(starts, sizes)):
         if size != x.shape[dim]:
-            (x,) = _join(builder, dim, [[(x, int(start), int(size))]])
+            (x,) = join(builder, dim, [[(x, int(start), int(size))]])
+    return x
+
+
+def roll(builder: Builder, x: Value, shifts: Sequence[int]) -> Value:
+    for dim, (shift, size) in enumerate(zip(shifts, x.shape)):
+        if shift := shift % size:
+            (x,) = join(builder, dim, [[(x, size - shift, shift), (x, 0, size - shift)]])
     return x
 
 
@@ -87,7 +93,7 @@ def _slice(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | Non
 def _split(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     (x,), dim, sizes = inputs, eqn.params["axis"], [int(n) for n in eqn.params["sizes"]]
     starts = itertools.accumulate(sizes, initial=0)
-    parts = iter(_join(builder, dim, [[(x, start, n)] for start, n in zip(starts, sizes) if n]))
+    parts = iter(join(builder, dim, [[(x, start, n)] for start, n in zip(starts, sizes) if n]))
     avals = (var.aval for var in eqn.outvars)
     return [
         next(parts) if a.size else builder.call(lambda a=a: lax.full_like(a, 0))[0] for a in avals
@@ -100,7 +106,7 @@ def _concatenate(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]
         return _repeat(
             builder, first, [len(inputs) if d == dim else 1 for d in range(len(first.shape))]
         )
-    return _join(builder, dim, [[(value, 0, value.shape[dim]) for value in inputs]])
+    return join(builder, dim, [[(value, 0, value.shape[dim]) for value in inputs]])
 
 
 def _repeat(builder: Builder, x: Value, times: Sequence[int]) -> list[Value]:
@@ -121,44 +127,8 @@ def _pad(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
     for dim, (low, high, _) in enumerate(widths):
         before, middle, after = max(int(low), 0), max(-int(low), 0), max(int(high), 0)
         ranges = [(None, 0, before), (x, middle, int(kept[dim])), (None, 0, after)]
-        (x,) = _join(builder, dim, [ranges], fill)
+        (x,) = join(builder, dim, [ranges], fill)
     return [x]
-
-
-def _known_starts(
-    x: Value, starts: Sequence[Value], sizes: Sequence[int]
-) -> tuple[int | None, ...]:
-    """Each start that is known before the program runs, clamped as XLA clamps it."""
-    found = (
-        0 if size == whole else known(start) for start, size, whole in zip(starts, sizes, x.shape)
-    )
-    spare = (whole - size for size, whole in zip(sizes, x.shape))
-    return tuple(
-        None if at is None else min(max(int(at), 0), most) for at, most in zip(found, spare)
-    )
-
-
-def _dynamic_slice(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
-    sizes = eqn.params["slice_sizes"]
-    starts = [at for at in _known_starts(inputs[0], inputs[1:], sizes) if at is not None]
-    return [static_slice(builder, inputs[0], starts, sizes)] if len(starts) == len(sizes) else None
-
-
-def _dynamic_update(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
-    x, update, *indices = inputs
-    dims = [d for d, size in enumerate(x.shape) if update.shape[d] != size]
-    if not dims or not update.size:
-        return [x if dims else update]
-    starts = _known_starts(x, indices, update.shape)
-    dim, start = dims[0], starts[dims[0]]
-    # A small update stays an update, which XLA does in place.
-    rebuilds = 2 * update.size >= x.size or _is_join(x, dim)
-    if len(dims) == 1 and start is not None and rebuilds:
-        end = start + update.shape[dim]
-        return _join(
-            builder, dim, [[(x, 0, start), (update, 0, end - start), (x, end, x.shape[dim] - end)]]
-        )
-    return builder.emit("update", inputs, [x.like()], starts=starts)
 
 
 def _unless_empty(rewrite: Rewrite) -> Rewrite:
@@ -176,6 +146,4 @@ REWRITES: dict[str, Rewrite] = {
     "tile": _unless_empty(
         lambda builder, eqn, inputs: _repeat(builder, inputs[0], eqn.params["reps"])
     ),
-    "dynamic_slice": _unless_empty(_dynamic_slice),
-    "dynamic_update_slice": _dynamic_update,
 }

@@ -16,7 +16,7 @@ from shardprop.graph.constants import is_zero
 from shardprop.layout import Sizes
 from shardprop.lower import control
 from shardprop.lower.storage import store, stored_spec, unstore
-from shardprop.routes.run import run_step
+from shardprop.routes.run import run_step, run_together
 from shardprop.rules.shard import bind
 from shardprop.schedule import Copy, Program, Task
 
@@ -73,12 +73,19 @@ class Emitter:
         values.update(zip(outputs, manual(*(values[copy] for copy in inputs))))
 
     def _run(self, tasks: Sequence[Task], values: _Values, manual: bool) -> None:
+        batches: list[list[Task]] = []
         for task in tasks:
-            operands = [values[copy] for copy in task.inputs]
-            with task.op.origin.restored():
-                results = self._task(task, operands, manual)
+            batches.append([*(batches.pop() if task.batched else ()), task])
+        for batch in batches:
+            operands = [values[copy] for task in batch for copy in task.inputs]
+            with batch[0].op.origin.restored():
+                if len(batch) > 1:
+                    moves = [(task.step, task.inputs[0].value.shape) for task in batch if task.step]
+                    results = run_together(moves, self.sizes, operands)
+                else:
+                    results = self._task(batch[0], operands, manual)
             results = results if isinstance(results, list | tuple) else [results]
-            values.update(zip(task.outputs, results, strict=True))
+            values.update(zip([c for task in batch for c in task.outputs], results, strict=True))
 
     def _task(self, task: Task, operands: list[Any], manual: bool) -> Any:
         if task.step:

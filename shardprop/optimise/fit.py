@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardprop.batching import batch_collectives
 from shardprop.choices import Catalogue, Choice
 from shardprop.graph.ir import Graph, Op, Use
 from shardprop.memory import Buffer, Memory
@@ -18,7 +19,7 @@ from shardprop.propagate import propagate
 from shardprop.routes.route import Router
 from shardprop.schedule import Copy, Program, schedule
 
-_SPARE = 1.15  # without an explicit limit: the peak allowed, over that of the propagated plan
+_SPARE = 1.2  # without an explicit limit: the peak allowed, over that of the propagated plan
 _SPARE_BYTES = 1 << 16
 _FIRST_PRICE = 0.02  # the whole peak then costs this share of the step
 _GROWTH = 4.0
@@ -48,6 +49,10 @@ class Prices(NamedTuple):
 _FREE = Prices({}, {})
 
 
+def _reduces_at_once(op: Op, choice: Choice) -> bool:
+    return all(choice.among.factors[claim.factor].places for claim in choice.claims)
+
+
 class Optimiser:
     def __init__(
         self,
@@ -58,7 +63,7 @@ class Optimiser:
         tick: Callable[[], None],
     ) -> None:
         self.graph, self.router, self.donated = graph, router, donated
-        self.propagated = propagate(graph, catalogue, {})
+        self.propagated = propagate(graph, catalogue, {}, _reduces_at_once)
         self.problem = Problem(graph, catalogue, router, self.propagated)
         axes = tuple(axis for axis, size in router.sizes.items() if size > 1)
         self.search = Search(self.problem, axes, tick)
@@ -136,6 +141,7 @@ class Optimiser:
             return bool(again)
 
         program = schedule(self.graph, chosen, self.router, repeats)
+        batch_collectives(program, self.router.cluster)
         return Outcome(state, chosen, repeated, program, Memory(program, self.donated))
 
     def _raised(self, prices: Prices, memory: Memory, limit: float, step: float) -> Prices:

@@ -43,6 +43,7 @@ def _solver(objective: np.ndarray, rows: Sequence[tuple[np.ndarray, float]]) -> 
     options = {
         "output_flag": False,
         "parallel": "off",
+        "presolve": "off",  # elimination has done its work, and it would double the time
         "mip_max_nodes": _MOST_NODES,
         "mip_rel_gap": 1e-3,
     }

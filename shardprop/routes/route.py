@@ -16,6 +16,7 @@ from shardprop.hardware import Cluster, Send
 from shardprop.layout import Axes, Cuts, Layout, Shape, Sizes, axes_of, block, is_plain
 from shardprop.routes import exchange
 
+_MERGED = 0.25  # of a launch: all-reduces that do not depend on each other share one
 _MOST_ROUNDS = 64  # of a direct exchange; beyond it, collectives are always better
 
 
@@ -140,7 +141,7 @@ class Router:
             rounds, share = _exchange_estimate(shape, step.source, step.target, self.sizes)
             return latency * rounds, share / bandwidth + copy / 4
         (send,) = step.sends(shape, 1 / math.prod(shape), self.sizes)
-        return latency, send.wire_bytes / bandwidth
+        return latency * (_MERGED if step.kind == "all_reduce" else 1), send.wire_bytes / bandwidth
 
 
 def _exchange_estimate(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from functools import partial
 
 import jax.numpy as jnp
@@ -23,11 +25,42 @@ def run_step(step: Step, shape: Shape, sizes: Sizes, x: Array) -> Array:
     return arrays.on_bits(partial(_run, step, step.target.local_shape(shape, sizes), sizes), x)
 
 
-def _run(step: Step, result_shape: Shape, sizes: Sizes, x: Array) -> Array:
-    dropped, added = _difference(step, sizes)
-    for dim in dict(added).keys() - dict(dropped).keys():
+def run_together(
+    moves: Sequence[tuple[Step, Shape]], sizes: Sizes, operands: Sequence[Array]
+) -> list[Array]:
+    """Run all-reduces, all-gathers or reduce-scatters of one kind, axes and dtype as one."""
+    kind, axes = moves[0][0][:2]
+    shapes = [step.target.local_shape(shape, sizes) for step, shape in moves]
+    changes = [_difference(step, sizes) for step, _ in moves]
+    if kind == "reduce_scatter":
+        triples = zip(operands, changes, shapes)
+        operands = [_split(_pad(x, c, shape, sizes), c[1], axes, sizes) for x, c, shape in triples]
+        flat = lax.psum_scatter(jnp.concatenate([lax.collapse(x, 1) for x in operands], 1), axes)
+    else:
+        flat = jnp.concatenate([x.ravel() for x in operands])
+        flat = lax.psum(flat, axes) if kind == "all_reduce" else lax.all_gather(flat, axes)
+    if kind != "all_gather":
+        parts = lax.split(flat, [math.prod(shape) for shape in shapes])
+        return [part.reshape(shape) for part, shape in zip(parts, shapes)]
+    parts = lax.split(flat, [x.size for x in operands], 1)
+    return [
+        arrays.resize(_merge(part.reshape(len(part), *x.shape), dropped, sizes), shape)
+        for part, x, (dropped, _), shape in zip(parts, operands, changes, shapes)
+    ]
+
+
+def _pad(x: Array, change: tuple[_Placed, _Placed], result_shape: Shape, sizes: Sizes) -> Array:
+    """Pad the dimensions that are about to be cut unevenly."""
+    dropped, added = change
+    for dim in sorted(dict(added).keys() - dict(dropped).keys()):
         parts = sizes.count(cut.axis for d, cut in added if d == dim)
         x = arrays.pad(x, dim, 0, result_shape[dim] * parts - x.shape[dim])
+    return x
+
+
+def _run(step: Step, result_shape: Shape, sizes: Sizes, x: Array) -> Array:
+    dropped, added = _difference(step, sizes)
+    x = _pad(x, (dropped, added), result_shape, sizes)
     into, out_of = _one_dim(added, step.axes), _one_dim(dropped, step.axes)
     if step.kind == "slice":
         for dim, cut in added:

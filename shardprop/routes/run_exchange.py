@@ -29,11 +29,7 @@ class _Runner:
         for dim, extent in zip(exchange.dims, exchange.extent):
             shape[dim] = extent
         if tiles := self._tiles():
-            (dim,), parts, end = exchange.dims, [], 0
-            for start, round_ in tiles:
-                parts.append(arrays.pad(self._deliver(round_, operands), dim, start - end, 0))
-                end = start + round_.size[0]
-            return arrays.resize(lax.concatenate(parts, dim), shape)
+            return self._side_by_side(tiles, operands, shape)
         rounds = exchange.rounds
         if rounds and rounds[0].local:  # the device's own data, shifted, is the background
             moves = rounds[0].by_sender
@@ -44,6 +40,22 @@ class _Runner:
         for index in range(first, len(rounds)):
             box = self._deliver(rounds[index], operands)
             result = self._write(result, box, rounds[index], rounds[:index])
+        return result
+
+    def _side_by_side(
+        self, tiles: list[tuple[int, Round]], operands: Sequence[Array], shape: list[int]
+    ) -> Array:
+        (dim,), parts, end = self.exchange.dims, [], 0
+        edges = [tile for tile in tiles if tile[1].size == (1,) and len(tiles) <= 3]
+        edges = edges if len(edges) < len(tiles) else []
+        for start, round_ in tiles:
+            if (start, round_) not in edges:
+                parts.append(arrays.pad(self._deliver(round_, operands), dim, start - end, 0))
+                end = start + round_.size[0]
+        result = arrays.resize(lax.concatenate(parts, dim), shape)
+        for start, round_ in edges:  # a selection fuses into faster loops than a concatenation
+            edge = jnp.broadcast_to(self._deliver(round_, operands), shape)
+            result = lax.select(lax.broadcasted_iota(np.int32, shape, dim) == start, edge, result)
         return result
 
     def _tiles(self) -> list[tuple[int, Round]]:

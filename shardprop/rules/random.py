@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.random import threefry2x32_p
 
 from shardprop import compat
 from shardprop.graph.ir import Op
@@ -53,8 +52,23 @@ def _words(shard: Shard, keys: Array) -> tuple[Array, Array]:
             carried = index * upper + lax.mulhi(index, jnp.full_like(index, lower))
             high += arrays.along(carried, dim, shape) + (low < term)
     data = jnp.moveaxis(jax.random.key_data(keys), -1, 0)
-    halves = (lax.broadcast_in_dim(half, shape, range(keys.ndim)) for half in data)
-    return tuple(threefry2x32_p.bind(*halves, high, low))
+    first, second = (lax.broadcast_in_dim(half, shape, range(keys.ndim)) for half in data)
+    return _threefry(first, second, high, low)
+
+
+@jax.jit
+def _threefry(k0: Array, k1: Array, x0: Array, x1: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011), unrolled so that it fuses. On CPUs,
+    JAX's own is a loop that stores five arrays of the result's size."""
+    keys = k0, k1, k0 ^ k1 ^ np.uint32(0x1BD11BDA)
+    x0, x1 = x0 + k0, x1 + k1
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            x0 = lax.add(x0, x1)
+            left, right = np.uint32(turn), np.uint32(32 - turn)
+            x1 = x0 ^ (lax.shift_left(x1, left) | lax.shift_right_logical(x1, right))
+        x0, x1 = x0 + keys[group % 3], x1 + keys[(group + 1) % 3] + np.uint32(group)
+    return x0, x1
 
 
 def _split_keys(shard: Shard, keys: Array) -> Array:

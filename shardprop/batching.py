@@ -1,0 +1,76 @@
+"""Reorders a program so that small collectives that do not depend on each other launch as one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from shardprop.hardware import Cluster
+from shardprop.schedule import Copy, Program, Task
+
+_KINDS = "all_reduce", "all_gather", "reduce_scatter"
+_SMALL = 4  # launches: a collective that takes less time than so many is worth two more copies
+_MOST_MEMBERS = 64
+
+
+def batch_collectives(program: Program, cluster: Cluster) -> None:
+    """XLA does this itself on accelerators. On CPUs it only merges some all-reduces."""
+    if cluster.hardware.platform != "cpu":
+        return
+    needs = _dependencies(program.tasks)
+    depth: dict[Task, int] = {}  # the most small collectives on any path to a task's end
+    open_batches: dict[Hashable, list[Task]] = {}
+    batch_of: dict[Task, list[Task]] = {}
+    for task in program.tasks:
+        for body in task.bodies:
+            batch_collectives(body, cluster)
+        depth[task] = max([depth[other] for other in needs[task]], default=0)
+        if task.step and _is_small(task, cluster):
+            depth[task] += 1
+            key = depth[task], task.step.kind, task.step.axes, task.inputs[0].value.dtype
+            if len(open_batches.setdefault(key, [])) == _MOST_MEMBERS:
+                open_batches[key] = []
+            batch_of[task] = open_batches[key]
+            batch_of[task].append(task)
+    if any(len(batch) > 1 for batch in batch_of.values()):
+        program.tasks = _ordered(program.tasks, needs, batch_of)
+
+
+def _is_small(task: Task, cluster: Cluster) -> bool:
+    step, value = task.step, task.inputs[0].value
+    if not step or step.kind not in _KINDS or value.dtype.kind not in "fiucV":
+        return False
+    (send,) = step.sends(value.shape, value.itemsize, cluster.sizes)
+    return cluster.seconds(send) < _SMALL * cluster.rates(send.kind, send.axes)[0]
+
+
+def _dependencies(tasks: Sequence[Task]) -> dict[Task, list[Task]]:
+    makers: dict[Copy, Task] = {}
+    needs: dict[Task, list[Task]] = {}
+    latest_effect: list[Task] = []
+    for task in tasks:
+        needs[task] = [makers[copy] for copy in task.inputs if copy in makers]
+        if task.op.has_effects and not task.step:
+            needs[task] += latest_effect
+            latest_effect = [task]
+        makers |= dict.fromkeys(task.outputs, task)
+    return needs
+
+
+def _ordered(
+    tasks: Sequence[Task], needs: dict[Task, list[Task]], batch_of: dict[Task, list[Task]]
+) -> list[Task]:
+    """The old order, but with each batch, and all that it needs, where its first member was."""
+    done: dict[Task, None] = {}
+    position = {task: index for index, task in enumerate(tasks)}
+    for first in tasks:
+        pending = [first]
+        while pending:
+            members = batch_of.get(pending[-1], pending[-1:])
+            if missing := [each for task in members for each in needs[task] if each not in done]:
+                pending += sorted(missing, key=position.__getitem__, reverse=True)
+                continue
+            pending.pop()
+            done |= dict.fromkeys(members)
+            for task in members[1:]:
+                task.batched = True
+    return list(done)
