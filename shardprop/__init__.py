@@ -1,7 +1,8 @@
 """A sharding planner for JAX: `jax.jit`, with the cheapest layout of every value chosen for you."""
 
-from shardprop import ops
+from shardprop import ops, testing
 from shardprop.audit import audit
+from shardprop.best_mesh import best_mesh
 from shardprop.errors import MemoryLimitError, ShardingError
 from shardprop.hardware import Hardware
 from shardprop.infer import infer_backward, infer_forward
@@ -15,3 +16,33 @@ from shardprop.rules.vocabulary import Factor, Place, Rule
 from shardprop.spec import TensorSpec, broadcast_shape, is_broadcastable, unbroadcast
 from shardprop.tensor import DistTensor, reshard, reshard_steps
 from shardprop.version import VERSION as __version__
+
+__all__ = [
+    "AUTO",
+    "DistTensor",
+    "Factor",
+    "Hardware",
+    "MemoryLimitError",
+    "Place",
+    "Plan",
+    "Rule",
+    "ShardingError",
+    "TensorSpec",
+    "__version__",
+    "audit",
+    "best_mesh",
+    "broadcast_shape",
+    "by_path",
+    "cpu_mesh",
+    "infer_backward",
+    "infer_forward",
+    "is_broadcastable",
+    "jit",
+    "local",
+    "ops",
+    "register_rule",
+    "reshard",
+    "reshard_steps",
+    "testing",
+    "unbroadcast",
+]

@@ -9,6 +9,7 @@ from typing import Any
 from jax._src import checkify, config, core, distributed, effects
 from jax._src.interpreters import partial_eval
 from jax._src.lib import _jax
+from jax._src.random import core as random_core
 
 # The configuration on which a trace depends, as a hashable value.
 trace_context = config.trace_context
@@ -46,6 +47,11 @@ def is_partitionable(eqn: Any) -> bool:
     """Whether threefry counts by position in this equation, so that shards can draw alone."""
     with eqn.ctx.manager:
         return bool(config.threefry_partitionable.value)
+
+
+def gamma_sample(key: Any, shape_parameter: Any, log_space: bool) -> Any:
+    """One draw from one key. The primitive itself always splits its key first."""
+    return random_core._gamma_one(key, shape_parameter, log_space=log_space)
 
 
 def observable_effects(holder: Any) -> frozenset[Any]:

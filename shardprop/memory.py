@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardprop.graph.ir import Op
+from shardprop.graph.ir import Op, Use
+from shardprop.layout import Sizes
 from shardprop.rules.vocabulary import Work
 from shardprop.schedule import Copy, Program, Task
 
@@ -27,12 +28,15 @@ class Buffer:
 class Memory:
     """Attributes:
     buffers: each with the first and last moment at which it is held.
+    spans: for each use, the first and last moment at which it needs its operand.
     ops: the operation at each moment.
     profile: the bytes held at each moment.
     """
 
-    def __init__(self, program: Program, donated: Collection[int]) -> None:
+    def __init__(self, program: Program, donated: Collection[int], sizes: Sizes) -> None:
+        self._sizes = sizes
         self.buffers: list[Buffer] = []
+        self.spans: dict[Use, tuple[int, int]] = {}
         self.ops: list[Op | None] = [None]
         self._held: dict[Copy, Sequence[Buffer]] = {}  # what must stay alive for a copy to be read
         read = {copy for task in program.tasks for copy in task.inputs} | set(program.results)
@@ -100,7 +104,20 @@ class Memory:
                 for copy in task.outputs:
                     if copy not in placed:
                         self._store(copy)
+                if self._transposes(task):
+                    larger = max(*task.inputs, *task.outputs, key=lambda copy: copy.bytes)
+                    self.buffers.append(Buffer(larger, larger.bytes, now, now))
+            if task.choice or task.bodies or (task.op.ports and not task.step and not task.fence):
+                self.spans |= dict.fromkeys(task.op.operands(), (now, len(self.ops) - 1))
         self._touch(self._sources(program.results), len(self.ops) - 1)
+
+    def _transposes(self, task: Task) -> bool:
+        """Whether XLA copies a collective's data, to have the dimension that it moves first."""
+        if not task.step or task.step.kind not in ("all_gather", "reduce_scatter", "all_to_all"):
+            return False
+        step, value = task.step, task.inputs[0].value
+        at_once = step.slices(value.shape, value.itemsize, self._sizes) == 1
+        return at_once and step.source.dims[1:] != step.target.dims[1:]
 
     def _region(self, task: Task, sources: list[Buffer], placed: set[Copy]) -> None:
         op, start = task.op, len(self.ops) - 1
@@ -122,6 +139,8 @@ def _roles(task: Task, body: Program) -> list[str]:
 
 
 def _work(task: Task) -> Work:
+    if task.cast:
+        return Work.FUSED
     if task.step:
         return Work.FUSED if task.step.kind in ("slice", "mask") else Work.KERNEL
     return task.choice.among.rule.work if task.choice else Work.KERNEL

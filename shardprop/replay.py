@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from shardprop.batching import batch_collectives
 from shardprop.choices import Catalogue, Claim
 from shardprop.errors import ShardingError
 from shardprop.explain import short_dtype
@@ -15,6 +14,7 @@ from shardprop.graph.ir import Graph, Use, Value
 from shardprop.layout import Layout, Sizes
 from shardprop.memory import Memory
 from shardprop.optimise.fit import Outcome
+from shardprop.ordering import order
 from shardprop.plan import Plan, Tensor
 from shardprop.routes.route import Router
 from shardprop.schedule import schedule
@@ -98,8 +98,8 @@ def replay(
     repeated = [Use(op, index) for op, each in zip(nodes, decisions) for index in each.repeated]
     again = set(repeated)
     program = schedule(graph, valid, router, lambda use, *_: use in again)
-    batch_collectives(program, router.cluster)
-    return Outcome([], valid, repeated, program, Memory(program, donated))
+    order(program, router.cluster)
+    return Outcome([], valid, repeated, program, Memory(program, donated, router.sizes))
 
 
 def _first_difference(plan: Plan, graph: Graph) -> str:

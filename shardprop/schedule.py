@@ -6,10 +6,12 @@ The lowering, the memory model and the report all read this, which is why they a
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardprop.choices import Choice
+from shardprop.graph.casts import ROLES, narrows
 from shardprop.graph.ir import Block, Graph, Op, Use, Value
 from shardprop.layout import Layout
 from shardprop.routes.route import Router, Step
@@ -37,6 +39,10 @@ class Task:
     step: Step | None = None
     bodies: Sequence[Program] = ()
     fence: bool = False
+    cast: bool = (
+        False  # it applies `op`, the cast of a stack or before a barrier, to its own operand
+    )
+    after: Sequence[Copy] = ()  # what must be finished before it starts, though it reads none
     batched: bool = False  # its collective launches as one with that of the task before
 
     @property
@@ -78,6 +84,7 @@ class _Scheduler:
     ) -> None:
         self.graph, self.chosen, self.router, self.repeats = graph, chosen, router, repeats
         self.copies: dict[Value, dict[Layout, Copy]] = {}  # the first is the producer's
+        self.casts: dict[Copy, Task] = {}
         self.program = Program([self._produce(value) for value in block.params])
         for op in block.ops:
             inputs = self._obtain(op.operands())
@@ -85,9 +92,16 @@ class _Scheduler:
                 _Scheduler(graph, chosen, router, repeats, each).program for each in op.blocks
             ]
             outputs = [self._produce(value) for value in op.outputs]
-            self.program.tasks.append(Task(op, inputs, outputs, chosen.get(op), bodies=bodies))
+            self.program.tasks.append(
+                task := Task(op, inputs, outputs, chosen.get(op), bodies=bodies)
+            )
+            if narrows(op):
+                self.casts[outputs[0]] = task
+            elif op.feeds:
+                self._cast_inside(task)
         self.program.results = [self._obtain([use])[0] for use in block.results]
         self._drop_unused_moves()
+        self._shrink_early()
 
     def _produce(self, value: Value) -> Copy:
         if owner := value.producer:
@@ -148,10 +162,44 @@ class _Scheduler:
         self.program.tasks.append(Task(use.op, before, after, fence=True))
         operands[index], operands[other] = self._move(after[0], use, reuse=False), after[1]
 
+    def _cast_inside(self, region: Task) -> None:
+        """Give a scan or a barrier the original of a cast that was not moved, to cast it itself."""
+        for index, (use, copy) in enumerate(zip(region.op.feeds, region.inputs)):
+            if copy not in self.casts or use.op.params["role"] not in ROLES:
+                continue
+            cast = self.casts[copy]
+            (original,) = cast.inputs
+            arrivals = region.bodies[0].params if region.bodies else region.outputs
+            narrow = arrivals[index]
+            size = narrow.bytes // narrow.value.itemsize * original.value.itemsize
+            region.inputs[index] = original
+            arrivals[index] = Copy(
+                original.value.like(narrow.value.shape), narrow.layout, size, narrow.owner
+            )
+            task = Task(cast.op, [arrivals[index]], [narrow], cast=True)
+            self.casts[narrow] = task
+            if region.bodies:
+                region.bodies[0].tasks.insert(0, task)
+            else:
+                self.program.tasks.append(task)
+
     def _drop_unused_moves(self) -> None:
         needed, kept = set(self.program.results), []
         for task in reversed(self.program.tasks):
-            if not task.step or task.outputs[0] in needed:
+            if task.fence or not (task.step or narrows(task.op)) or task.outputs[0] in needed:
                 needed.update(task.inputs)
                 kept.append(task)
         self.program.tasks = kept[::-1]
+
+    def _shrink_early(self) -> None:
+        """A collective that frees memory goes straight after what it reads, not before its reader."""
+        readers = Counter(copy for task in self.program.tasks for copy in task.inputs)
+        position: dict[Copy, int] = {}
+        order: dict[Task, int] = {}
+        for index, task in enumerate(self.program.tasks):
+            frees = (
+                task.step and task.step.kind == "reduce_scatter" and readers[task.inputs[0]] == 1
+            )
+            order[task] = position.get(task.inputs[0], index) if frees else index
+            position |= dict.fromkeys(task.outputs, order[task])
+        self.program.tasks.sort(key=order.__getitem__)

@@ -105,12 +105,20 @@ def _add_region(total: Tally, task: Task, cluster: Cluster) -> None:
 
 
 def lockstep_axes(loop: Task) -> Axes:
-    """The axes over which a vmapped loop must agree to go on: none, unless it communicates."""
-    communicates = loop.op.outside or any(
-        task.step.kind not in ("slice", "mask")
-        if task.step
-        else task.choice and effort(task.choice).sends
-        for body in loop.bodies
-        for task in body.walk()
+    """The axes over which a vmapped loop must agree to go on: none, if each device only steps
+    the rows that it tests, and never communicates."""
+    (going,), carries = (body.results for body in loop.bodies)
+    rows = going.layout.dims
+    alone = all(c.layout.dims[: len(rows)] == rows and not c.layout.partial for c in carries)
+    if alone and not loop.op.outside and not any(map(_communicates, loop.bodies)):
+        return ()
+    return going.layout.cut_axes
+
+
+def _communicates(program: Program) -> bool:
+    return any(
+        (task.step and task.step.kind not in ("slice", "mask"))
+        or (task.choice and effort(task.choice).sends)
+        or (task.op.name == "while" and task.bodies and lockstep_axes(task))
+        for task in program.walk()
     )
-    return loop.bodies[0].results[0].layout.cut_axes if communicates else ()

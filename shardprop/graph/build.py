@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from shardprop import compat
 from shardprop.graph import calls, decompose, lookups, regions, slices, stencils, updates
 from shardprop.graph.builder import Builder, Context
+from shardprop.graph.casts import hoist_casts
 from shardprop.graph.ir import Graph, Use, Value, port
 from shardprop.graph.origin import Origin
 from shardprop.graph.tidy import tidy
@@ -71,5 +72,6 @@ def build_graph(
         builder.block.results.append(Use(each, len(each.inputs)))
         each.inputs.append(value)
         exits.append(each.adopt_outputs())
+    hoist_casts(builder.block)
     tidy(builder.block)
     return Graph(builder.block, ports, exits)

@@ -83,11 +83,14 @@ class Emitter:
                     moves = [(task.step, task.inputs[0].value.shape) for task in batch if task.step]
                     results = run_together(moves, self.sizes, operands)
                 else:
-                    results = self._task(batch[0], operands, manual)
+                    if after := [values[copy] for copy in batch[0].after]:
+                        operands[-1], *after = lax.optimization_barrier([operands[-1], *after])
+                        values.update(zip(batch[0].after, after))
+                    results = self.task(batch[0], operands, manual)
             results = results if isinstance(results, list | tuple) else [results]
             values.update(zip([c for task in batch for c in task.outputs], results, strict=True))
 
-    def _task(self, task: Task, operands: list[Any], manual: bool) -> Any:
+    def task(self, task: Task, operands: list[Any], manual: bool) -> Any:
         if task.step:
             value = task.inputs[0].value
             if (
@@ -97,6 +100,8 @@ class Emitter:
             ):
                 return operands
             return run_step(task.step, value.shape, self.sizes, _array(operands[0], value.dtype))
+        if task.cast:
+            return bind(task.op, *operands)
         if task.fence or task.op.name == "barrier":
             return lax.optimization_barrier(operands)
         if not task.choice:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardprop.batching import batch_collectives
 from shardprop.choices import Catalogue, Choice
 from shardprop.graph.ir import Graph, Op, Use
-from shardprop.memory import Buffer, Memory
+from shardprop.memory import Memory
 from shardprop.optimise.problem import Problem, State
 from shardprop.optimise.search import Search
+from shardprop.ordering import order
 from shardprop.propagate import propagate
 from shardprop.routes.route import Router
 from shardprop.schedule import Copy, Program, schedule
@@ -25,7 +25,8 @@ _FIRST_PRICE = 0.02  # the whole peak then costs this share of the step
 _GROWTH = 4.0
 _MOST_RISES = 9
 _MOST_SOFT_RISES = 4
-_HALVINGS = 3
+_HALVINGS = 2
+_MOST_FILLS = 10
 
 
 class Outcome(NamedTuple):
@@ -79,7 +80,7 @@ class Optimiser:
         outcome, prices = self.fastest, _FREE
         if not spend and outcome.memory.peak > _SPARE_BYTES:
             program = schedule(self.graph, self.propagated, self.router, lambda *_: False)
-            usual = _SPARE * Memory(program, self.donated).peak + _SPARE_BYTES
+            usual = _SPARE * Memory(program, self.donated, self.router.sizes).peak + _SPARE_BYTES
             leaner, asked = self._fit(outcome, _FREE, usual, _MOST_SOFT_RISES)
             if leaner.memory.peak <= usual:
                 outcome, prices = leaner, asked
@@ -120,6 +121,21 @@ class Optimiser:
                 fitting, high = outcome, middle
             else:
                 over, low = outcome, middle
+        return self._fill(fitting, over, prices.scaled(high), limit)
+
+    def _fill(self, fitting: Outcome, over: Outcome, prices: Prices, limit: float) -> Outcome:
+        """At one price, all savings of equal worth are taken or none. Take as many as fit."""
+        self.problem.charge({})
+        for richer in self.fastest, over:
+            for change in self.problem.savings(fitting.state, richer.state)[:_MOST_FILLS]:
+                state = [change.get(number, choice) for number, choice in enumerate(fitting.state)]
+                if (outcome := self._evaluate(state, prices)).memory.peak <= limit:
+                    fitting = outcome
+        if (
+            fitting.repeated
+            and (outcome := self._evaluate(fitting.state, _FREE)).memory.peak <= limit
+        ):
+            return outcome
         return fitting
 
     def _solve(self, starts: list[Outcome], prices: Prices) -> Outcome:
@@ -141,8 +157,10 @@ class Optimiser:
             return bool(again)
 
         program = schedule(self.graph, chosen, self.router, repeats)
-        batch_collectives(program, self.router.cluster)
-        return Outcome(state, chosen, repeated, program, Memory(program, self.donated))
+        order(program, self.router.cluster)
+        return Outcome(
+            state, chosen, repeated, program, Memory(program, self.donated, self.router.sizes)
+        )
 
     def _raised(self, prices: Prices, memory: Memory, limit: float, step: float) -> Prices:
         """Share out `step` among the moments over the limit, and charge what is held at them."""
@@ -153,18 +171,23 @@ class Optimiser:
             defaultdict(float, prices.of_tensors),
             defaultdict(float, prices.at_nodes),
         )
+
+        def charge(payer: Use, first: int, last: int) -> None:
+            if (share := totals[last + 1] - totals[first]) > 0:
+                of_tensors[payer] += share
+
         for buffer in memory.buffers:
-            if (share := totals[buffer.last + 1] - totals[buffer.first]) > 0:
-                for payer in self._payers(buffer):
-                    of_tensors[payer] += share
+            if (owner := buffer.copy.owner) and owner.index >= len(owner.op.inputs):
+                charge(owner, buffer.first, buffer.last)
+        # Moved copies are charged whether or not there is one now, or the next solve would only
+        # trade one for another.
+        for value, uses in self.graph.uses.items():
+            spans = [memory.spans[use] for use in uses if use in memory.spans]
+            for use in uses:
+                charge(use, *memory.spans.get(use, (0, -1)))
+            if spans and (holder := self.graph.holders.get(value)):
+                charge(Use(holder, 0), min(spans)[0], max(last for _, last in spans))
         for op, share in zip(memory.ops, shares.tolist()):
             if share and op in self.position:
                 at_nodes[self.position[op]] += share
         return Prices(of_tensors, at_nodes)
-
-    def _payers(self, buffer: Buffer) -> list[Use]:
-        """Whose choice a buffer is, and who could replace it with a copy that is just as large."""
-        owner, holder = buffer.copy.owner, self.graph.holders.get(buffer.copy.value)
-        if owner is None:
-            return []
-        return [owner, Use(holder, 0)] if holder and owner.op is not holder else [owner]

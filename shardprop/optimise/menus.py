@@ -112,7 +112,7 @@ def _candidates(current: Choice, offer: Offer, move: Move) -> Iterator[Claims]:
     axes = [axis for axis in move.axes if axis in among.axes]
     rest = tuple(claim for claim in current.claims if claim.axis not in axes)
     if not move.together:
-        yield from _placements(among, rest, offer, axes)
+        yield from placements(among, rest, offer, axes)
         return
     yield rest
     for (factor, runs), order in itertools.product(offer, itertools.permutations(axes)):
@@ -121,14 +121,14 @@ def _candidates(current: Choice, offer: Offer, move: Move) -> Iterator[Claims]:
     yield tuple(claim._replace(axis=traded.get(claim.axis, claim.axis)) for claim in current.claims)
 
 
-def _placements(among: Choices, claims: Claims, offer: Offer, axes: list[str]) -> Iterator[Claims]:
+def placements(among: Choices, claims: Claims, offer: Offer, axes: list[str]) -> Iterator[Claims]:
     if not axes:
         yield claims
         return
-    yield from _placements(among, claims, offer, axes[1:])
+    yield from placements(among, claims, offer, axes[1:])
     for slot in offer:
         first = sum(claim[:2] < slot for claim in claims)
         last = sum(claim[:2] <= slot for claim in claims)
         for index in range(last, first - 1, -1) if among.factors[slot[0]].places else [last]:
             placed = (*claims[:index], Claim(*slot, axes[0]), *claims[index:])
-            yield from _placements(among, placed, offer, axes[1:])
+            yield from placements(among, placed, offer, axes[1:])

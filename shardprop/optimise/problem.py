@@ -120,6 +120,27 @@ class Problem:
     def cost(self, state: State) -> float:
         return math.fsum(table.item() for table in self.tables(self.among([state]))[0])
 
+    def savings(self, state: State, other: State) -> list[dict[int, Choice]]:
+        """The independent changes from one state toward another that save time, best first."""
+        near: dict[int, list[int]] = {
+            v: [] for v, pair in enumerate(zip(state, other)) if pair[0] is not pair[1]
+        }
+        tables, scopes = self.tables(self.among([state, other]))
+        gains = dict.fromkeys(near, 0.0)
+        for table, scope in zip(tables, scopes):
+            if changed := [variable for variable in scope if variable in near]:
+                gains[changed[0]] += table.flat[0] - table.flat[-1]
+                near[changed[0]].append(changed[-1])
+                near[changed[-1]].append(changed[0])
+        found = []
+        while near:
+            members = [next(iter(near))]
+            for member in members:
+                members += near.pop(member, ())
+            change = {member: other[member] for member in members}
+            found.append((math.fsum(gains[member] for member in change), change))
+        return [change for gain, change in sorted(found, key=lambda pair: -pair[0]) if gain > 0]
+
     def tables(self, menus: Sequence[Menu]) -> tuple[list[np.ndarray], list[tuple[int, ...]]]:
         """The cost tables, and the one or two variables of each."""
         tables = [

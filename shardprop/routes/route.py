@@ -17,6 +17,7 @@ from shardprop.layout import Axes, Cuts, Layout, Shape, Sizes, axes_of, block, i
 from shardprop.routes import exchange
 
 _MERGED = 0.25  # of a launch: all-reduces that do not depend on each other share one
+_LARGE_LAYER, _LARGE_STACK = 1 << 24, 1 << 29
 _MOST_ROUNDS = 64  # of a direct exchange; beyond it, collectives are always better
 
 
@@ -29,11 +30,25 @@ class Step(NamedTuple):
     def sends(self, shape: Shape, itemsize: float, sizes: Sizes) -> list[Send]:
         """Exactly the collectives that running this step launches."""
         if self.kind != "permute":
-            return self._ring(shape, itemsize, sizes)
+            times = self.slices(shape, itemsize, sizes)
+            return [s._replace(times=times) for s in self._ring(shape, itemsize / times, sizes)]
         moves = exchange.between(shape, self.source, self.target, sizes)
         local = self.source.local_shape(shape, sizes)
         across = itemsize * math.prod(n for d, n in enumerate(local) if d not in moves.dims)
         return [Send("permute", self.axes, across * math.prod(r.size)) for r in moves.remote()]
+
+    def slices(self, shape: Shape, itemsize: float, sizes: Sizes) -> int:
+        """A large stack is gathered a layer at a time. At once, XLA would hold it twice, because
+        it gathers along the first dimension and then transposes."""
+        if (
+            self.kind != "all_gather"
+            or len(shape) < 3
+            or self.source.dims[0] != self.target.dims[0]
+        ):
+            return 1
+        layers, *rest = self.target.local_shape(shape, sizes)
+        size = math.prod(rest) * itemsize
+        return layers if size >= _LARGE_LAYER and size * layers >= _LARGE_STACK else 1
 
     def _ring(self, shape: Shape, itemsize: float, sizes: Sizes) -> list[Send]:
         if self.kind in ("slice", "mask"):

@@ -9,7 +9,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from shardprop.layout import Axes, Cut, Shape, Sizes, axes_of
+from shardprop.layout import Axes, Cut, Layout, Shape, Sizes, axes_of
 from shardprop.routes import arrays, exchange
 from shardprop.routes.route import Step
 from shardprop.routes.run_exchange import run_exchange
@@ -22,6 +22,10 @@ def run_step(step: Step, shape: Shape, sizes: Sizes, x: Array) -> Array:
         return run_exchange(exchange.between(shape, step.source, step.target, sizes), sizes, x)
     if step.kind == "all_reduce":
         return lax.psum(x, step.axes)
+    if step.slices(shape, x.dtype.itemsize, sizes) > 1:
+        source, target = (Layout(end.dims[1:], end.partial) for end in (step.source, step.target))
+        layer = step._replace(source=source, target=target)
+        return lax.map(partial(run_step, layer, shape[1:], sizes), x)
     return arrays.on_bits(partial(_run, step, step.target.local_shape(shape, sizes), sizes), x)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -109,7 +110,10 @@ def _gamma(op: Op) -> Rule:
     """Every dimension for threefry keys, the default; other generators run replicated."""
 
     def local(shard: Shard, keys: Array, shapes: Array) -> Array:
-        return shard.bind(_split_keys(shard, keys) if _cuts_new_dims(shard) else keys, shapes)
+        if not _cuts_new_dims(shard):
+            return shard.bind(keys, shapes)
+        sample = jax.vmap(partial(compat.gamma_sample, log_space=op.params["log_space"]))
+        return sample(_split_keys(shard, keys).ravel(), shapes.ravel()).reshape(shapes.shape)
 
     return Rule(_drawn(op, trait=Factor(fill=((1, 1),))), local, effort=100)
 

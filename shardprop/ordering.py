@@ -1,4 +1,4 @@
-"""Reorders a program so that small collectives that do not depend on each other launch as one."""
+"""When collectives launch: small ones together, and large ones before the loops that follow."""
 
 from __future__ import annotations
 
@@ -10,19 +10,27 @@ from shardprop.schedule import Copy, Program, Task
 _KINDS = "all_reduce", "all_gather", "reduce_scatter"
 _SMALL = 4  # launches: a collective that takes less time than so many is worth two more copies
 _MOST_MEMBERS = 64
+_LARGE = 1 << 20
 
 
-def batch_collectives(program: Program, cluster: Cluster) -> None:
-    """XLA does this itself on accelerators. On CPUs it only merges some all-reduces."""
-    if cluster.hardware.platform != "cpu":
-        return
+def order(program: Program, cluster: Cluster) -> None:
+    """Arrange a program's collectives for XLA's back end. Only on accelerators does that merge
+    small ones by itself, and only there does it move large ones to hide their time."""
+    if cluster.hardware.platform == "cpu":
+        _batch(program, cluster)
+    else:
+        _finish_before_loops(program)
+
+
+def _batch(program: Program, cluster: Cluster) -> None:
+    """Launch as one the small collectives that do not depend on each other."""
     needs = _dependencies(program.tasks)
     depth: dict[Task, int] = {}  # the most small collectives on any path to a task's end
     open_batches: dict[Hashable, list[Task]] = {}
     batch_of: dict[Task, list[Task]] = {}
     for task in program.tasks:
         for body in task.bodies:
-            batch_collectives(body, cluster)
+            _batch(body, cluster)
         depth[task] = max([depth[other] for other in needs[task]], default=0)
         if task.step and _is_small(task, cluster):
             depth[task] += 1
@@ -74,3 +82,24 @@ def _ordered(
             for task in members[1:]:
                 task.batched = True
     return list(done)
+
+
+def _finish_before_loops(program: Program) -> None:
+    """Make each loop wait for the reductions that precede it. Left free, XLA's scheduler puts
+    them off, and holds their large operands, such as the logits, all through the loop."""
+    last_read = {copy: index for index, task in enumerate(program.tasks) for copy in task.inputs}
+    last_read |= dict.fromkeys(program.results, len(program.tasks))
+    summed: list[Copy] = []
+    small: list[Copy] = []
+    for index, task in enumerate(program.tasks):
+        for body in task.bodies:
+            _finish_before_loops(body)
+        if task.outside:
+            summed, small = [], []
+        elif task.op.name == "scan" and task.bodies and task.inputs:
+            task.after = summed + [copy for copy in small if last_read.get(copy, 0) > index]
+            summed, small = [], []
+        elif task.step and task.step.kind == "reduce_scatter":
+            summed += task.outputs
+        else:
+            small += [copy for copy in task.outputs if 0 < copy.bytes < _LARGE]

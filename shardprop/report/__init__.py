@@ -1,0 +1,1 @@
+"""Everything that reads a finished `Plan`: text, HTML, checks, differences and files."""

@@ -1,0 +1,64 @@
+"""What differs between two plans. Source lines do not count."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from shardprop.errors import ShardingError
+from shardprop.plan import Plan, Tensor
+from shardprop.report.groups import short_source
+from shardprop.units import show_bytes, show_flops, show_seconds
+
+_FIGURES = {
+    "wire_bytes": show_bytes,
+    "peak_bytes": show_bytes,
+    "flops": show_flops,
+    "seconds": show_seconds,
+}
+
+
+def diff(old: Plan, new: Plan) -> str:
+    if not isinstance(new, Plan):
+        raise ShardingError(f"diff takes a Plan, not {new!r}. Open a file with sp.Plan.load.")
+    return "\n".join(_lines(old, new))
+
+
+def _lines(old: Plan, new: Plan) -> Iterator[str]:
+    if old.mesh != new.mesh:
+        yield f"mesh: {old.mesh} -> {new.mesh}"
+    if old.hardware != new.hardware:
+        yield f"hardware: {old.hardware.name} -> {new.hardware.name}"
+    for name, show in _FIGURES.items():
+        if (before := getattr(old, name)) != (after := getattr(new, name)):
+            yield f"{name}: {show(before)} -> {show(after)}" + (
+                f" ({after / before - 1:+.1%})" if before else ""
+            )
+    yield from _tensors([*old.arguments, *old.results], [*new.arguments, *new.results])
+    yield from _collectives("-", old, new)
+    yield from _collectives("+", new, old)
+    if old.details.graph != new.details.graph:
+        yield "the function computes something else"
+        return
+    inside = (
+        [op for op in plan.details.operations if op.name != "port:boundary"] for plan in (old, new)
+    )
+    if changed := sum((a.claims, a.repeated) != (b.claims, b.repeated) for a, b in zip(*inside)):
+        yield f"{changed} operations run in other layouts"
+
+
+def _tensors(old: Sequence[Tensor], new: Sequence[Tensor]) -> Iterator[str]:
+    before, after = ({tensor.name: tensor.type for tensor in side} for side in (old, new))
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            yield f"{name}: {before.get(name, 'absent')} -> {after.get(name, 'absent')}"
+
+
+def _collectives(sign: str, plan: Plan, other: Plan) -> Iterator[str]:
+    """Those of `plan` that `other` has no match for."""
+    matches = Counter(each[:4] for each in other.collectives)
+    for each in plan.collectives:
+        matches[each[:4]] -= 1
+        if matches[each[:4]] < 0:
+            what = f"{each.kind} over {', '.join(each.axes)}, {show_bytes(each.wire_bytes)} x {each.trips}"
+            yield f"{sign} {what} at {short_source(each.source)}: {each.reason}"

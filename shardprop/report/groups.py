@@ -1,0 +1,103 @@
+"""Folds a plan's long lists into the few rows that a reader needs."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from shardprop.plan import Collective, Held, Plan, Tensor
+from shardprop.units import show_bytes, show_flops, show_seconds
+
+_LARGE_SHARE = 0.02  # of the peak
+_LARGE_BYTES = 1 << 16
+
+
+class TensorGroup(NamedTuple):
+    name: str
+    tensor: Tensor  # the first
+    members: int
+
+    @property
+    def bytes(self) -> int:
+        return self.tensor.bytes * self.members
+
+
+def _unnumbered(text: str) -> str:
+    """`layers/3/w` and `Dense_3/kernel` without the layer's number."""
+    return re.sub(r"(?<=[/_])\d+(?=/)", "*", text)
+
+
+def _common_name(paths: Sequence[str]) -> str:
+    """One name for paths that end alike, such as a parameter and its optimizer state."""
+    parts = [path.split("/") for path in dict.fromkeys(map(_unnumbered, paths))]
+    if len(parts) == 1:
+        return paths[0] if len(paths) == 1 else "/".join(parts[0])
+    shortest = min(parts, key=len)
+    head = next((i for i, names in enumerate(zip(*parts)) if len(set(names)) > 1), len(shortest))
+    ends = enumerate(zip(*(each[: head - 1 if head else None : -1] for each in parts)))
+    tail = next((i for i, names in ends if len(set(names)) > 1), len(shortest) - head)
+    return "/".join([*shortest[:head], "**", *shortest[len(shortest) - tail :]])
+
+
+def tensor_groups(tensors: Iterable[Tensor]) -> list[TensorGroup]:
+    """Tensors of one type and layout whose paths end alike, largest first."""
+    groups: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        root, *rest = _unnumbered(tensor.name).split("/")
+        last = rest[-1:]
+        if len(rest) > 2 and rest[-1] in ("w", "b", "kernel", "bias", "weight", "scale"):
+            last = rest[-2:]
+        groups.setdefault((root, *last, tensor.type), []).append(tensor)
+    found = [
+        TensorGroup(_common_name([t.name for t in each]), each[0], len(each))
+        for each in groups.values()
+    ]
+    return sorted(found, key=lambda group: -group.bytes)
+
+
+def collective_groups(collectives: Iterable[Collective]) -> list[Collective]:
+    """Those of repeated layers as one, with their trips added up, dearest first."""
+    groups: dict[object, list[Collective]] = {}
+    for each in collectives:
+        key = each.kind, each.axes, each.wire_bytes, each.source, _unnumbered(each.reason)
+        groups.setdefault(key, []).append(each)
+    found = []
+    for first, *others in groups.values():
+        trips = first.trips + sum(each.trips for each in others)
+        seconds = math.fsum(each.seconds * each.trips for each in (first, *others)) / trips
+        reason = (
+            first.reason
+            if all(c.reason == first.reason for c in others)
+            else _unnumbered(first.reason)
+        )
+        found.append(first._replace(trips=trips, seconds=seconds, reason=reason))
+    return sorted(found, key=lambda each: -each.seconds * each.trips)
+
+
+def large_replicated(plan: Plan) -> list[Held]:
+    least = max(_LARGE_SHARE * plan.peak_bytes, _LARGE_BYTES)
+    return [held for held in plan.details.replicated if held.tensor.bytes >= least]
+
+
+def heading(plan: Plan) -> str:
+    mesh = ", ".join(f"{axis}={size}" for axis, size in plan.mesh.items())
+    return f"Plan for {plan.function} on {math.prod(plan.mesh.values())} devices ({mesh}; {plan.hardware.name})"
+
+
+def totals(plan: Plan) -> dict[str, str]:
+    """Modelled, for one device and one call."""
+    share = plan.communication_seconds / (plan.seconds or 1)
+    limit = f" of {show_bytes(plan.memory_limit)}" if plan.memory_limit is not None else ""
+    launches = sum(each.trips for each in plan.collectives)
+    return {
+        "time": f"{show_seconds(plan.seconds)}: {1 - share:.0%} compute, {share:.0%} communication",
+        "sent": f"{show_bytes(plan.wire_bytes)} in {launches} collectives",
+        "peak": show_bytes(plan.peak_bytes) + limit,
+        "products": show_flops(plan.flops),
+    }
+
+
+def short_source(source: str) -> str:
+    return source.replace("\\", "/").rpartition("/")[2]

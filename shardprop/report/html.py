@@ -1,0 +1,121 @@
+"""The plan as one self-contained page. Users' text reaches it only as JSON, and is shown as text."""
+
+from __future__ import annotations
+
+import html
+import json
+import linecache
+import os
+from collections import defaultdict
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from shardprop.plan import Plan, Tensor
+from shardprop.report import groups
+from shardprop.report.file import write_atomically
+from shardprop.units import show_bytes, show_seconds
+
+_CONTEXT = 2  # lines shown around each one that has operations
+
+
+def to_html(plan: Plan, path: str | os.PathLike[str] | None) -> str:
+    def asset(suffix: str) -> str:
+        return resources.files(__package__).joinpath(f"page.{suffix}").read_text("utf-8")
+
+    data = json.dumps(_data(plan)).replace("<", "\\u003c")  # nothing in it can end its element
+    page = asset("html").replace("/*style*/", asset("css")).replace("/*script*/", asset("js"))
+    page = page.replace("/*data*/", data)
+    if path is not None:
+        write_atomically(Path(path).resolve(), page)
+    return page
+
+
+def notebook_view(plan: Plan) -> str:
+    page = html.escape(to_html(plan, None))
+    return f'<iframe sandbox="allow-scripts" style="width:100%;height:720px;border:0" srcdoc="{page}"></iframe>'
+
+
+def _tensor(name: str, tensor: Tensor, size: int) -> dict[str, Any]:
+    layout = tensor.layout
+    return {
+        "name": name,
+        "type": tensor.type,
+        "size": show_bytes(size),
+        "shape": tensor.shape,
+        "dims": layout.dims,
+        "partial": layout.partial,
+    }
+
+
+def _data(plan: Plan) -> dict[str, Any]:
+    details = plan.details
+    collectives = [
+        {
+            "time": [c.seconds * c.trips, show_seconds(c.seconds * c.trips)],
+            "kind": [c.kind] * 2,
+            "axes": [", ".join(c.axes)] * 2,
+            "each": [c.wire_bytes, show_bytes(c.wire_bytes)],
+            "trips": [c.trips, str(c.trips)],
+            "sent": [c.wire_bytes * c.trips, show_bytes(c.wire_bytes * c.trips)],
+            "line": [groups.short_source(c.source)] * 2,
+            "why": [c.reason] * 2,
+        }
+        for c in groups.collective_groups(plan.collectives)
+    ]
+    ends = groups.tensor_groups(plan.arguments) + groups.tensor_groups(plan.results)
+    held = [
+        _tensor(t.name or groups.short_source(source), t, t.bytes) for t, source in details.at_peak
+    ]
+    return {
+        "heading": groups.heading(plan),
+        "totals": groups.totals(plan),
+        "unruled": list(plan.unruled),
+        "mesh": list(plan.mesh.items()),
+        "memory": {
+            "profile": list(details.memory),
+            "peak": [plan.peak_bytes, show_bytes(plan.peak_bytes)],
+            "limit": plan.memory_limit and [plan.memory_limit, show_bytes(plan.memory_limit)],
+            "held": held[:8],
+        },
+        "tensors": [_tensor(g.name, g.tensor, g.tensor.bytes) for g in ends if g.tensor.shape]
+        + held,
+        "collectives": collectives,
+        "files": _files(plan),
+    }
+
+
+def _files(plan: Plan) -> list[dict[str, Any]]:
+    """The user's lines, each with its largest result, its computing time and its collectives."""
+    largest: dict[str, Tensor] = {}
+    seconds: dict[str, float] = defaultdict(float)
+    sent: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for op in plan.details.operations:
+        seconds[op.source] += op.seconds
+        for tensor in op.results if not op.name.startswith("port:") else ():
+            if op.source not in largest or tensor.bytes > largest[op.source].bytes:
+                largest[op.source] = tensor
+    for each in plan.collectives:
+        seconds[each.source] += each.seconds * each.trips
+        sent[each.source][each.kind] += each.wire_bytes * each.trips
+    numbers: dict[str, set[int]] = defaultdict(set)
+    for file, _, line in (source.rpartition(":") for source in seconds if source):
+        numbers[file].update(range(max(int(line) - _CONTEXT, 1), int(line) + _CONTEXT + 1))
+
+    def row(file: str, number: int) -> dict[str, Any]:
+        source = f"{file}:{number}"
+        spent = seconds.get(source, 0)
+        return {
+            "number": number,
+            # A loaded plan may name any file, and a page is for sharing: show only Python source.
+            "text": linecache.getline(file, number).rstrip() if file.endswith((".py", ">")) else "",
+            "type": largest[source].type if source in largest else "",
+            "time": show_seconds(spent) if spent >= 5e-7 else "",
+            "share": spent / (plan.seconds or 1),
+            "sent": [f"{kind} {show_bytes(size)}" for kind, size in sent.get(source, {}).items()],
+        }
+
+    return [
+        {"name": file, "lines": [row(file, n) for n in sorted(lines)]}
+        for file, lines in numbers.items()
+    ]

@@ -1,0 +1,161 @@
+"use strict";
+const plan = JSON.parse(document.getElementById("data").textContent);
+const byId = (id) => document.getElementById(id);
+
+// Text only ever enters the page through textContent.
+function add(parent, tag, attributes = {}, text = "") {
+  const child = document.createElementNS(parent.namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) child.setAttribute(name, value);
+  child.textContent = text;
+  return parent.appendChild(child);
+}
+
+function showTotals() {
+  document.title = byId("heading").textContent = plan.heading;
+  for (const [name, figure] of Object.entries(plan.totals)) {
+    const card = add(byId("totals"), "div");
+    add(card, "dt", {}, name);
+    add(card, "dd", {}, figure);
+  }
+  byId("unruled").hidden = !plan.unruled.length;
+  byId("unruled").textContent = `No rule, so replicated: ${plan.unruled.join(", ")}`;
+}
+
+function showMemory() {
+  const { profile, peak, limit, held } = plan.memory;
+  const svg = byId("memory");
+  const top = Math.max(peak[0], limit ? limit[0] : 0, 1);
+  const y = (bytes) => 180 - (160 * bytes) / top;
+  const x = (index) => (560 * index) / profile.length;
+  const steps = profile.map((bytes, i) => `${x(i)},${y(bytes)} ${x(i + 1)},${y(bytes)}`);
+  add(svg, "polygon", { class: "area", points: `0,180 ${steps.join(" ")} 560,180` });
+  const at = Math.min(Math.max(x(profile.indexOf(peak[0])), 130), 500);
+  add(svg, "text", { x: at, y: y(peak[0]) - 4, "text-anchor": "middle" }, `peak ${peak[1]}`);
+  if (limit) {
+    add(svg, "line", { class: "limit", x1: 0, x2: 560, y1: y(limit[0]), y2: y(limit[0]) });
+    add(svg, "text", { x: 0, y: y(limit[0]) - 5 }, `limit ${limit[1]}`);
+  }
+  add(svg, "text", { x: 0, y: 195 }, "first operation");
+  add(svg, "text", { x: 560, y: 195, "text-anchor": "end" }, "last; a loop's body is drawn once");
+  add(byId("held"), "caption", { class: "note", style: "text-align: left" }, "Largest at the peak");
+  for (const tensor of held) {
+    const row = add(byId("held"), "tr", { class: "code" });
+    add(row, "td", { class: "number" }, tensor.size);
+    add(row, "td", { class: "wrap" }, tensor.name);
+    add(row, "td", { class: "wrap" }, tensor.type);
+  }
+}
+
+// Draws two dimensions, sharded ones first, with a tile for each distinct shard.
+function showPlacement(tensor) {
+  const svg = byId("placement");
+  svg.replaceChildren();
+  const sizes = new Map(plan.mesh);
+  const parts = (dim) => (tensor.dims[dim] || []).reduce((n, [axis]) => n * sizes.get(axis), 1);
+  const ranked = tensor.shape.map((_, dim) => dim).sort((a, b) => parts(b) - parts(a) || b - a);
+  const [down, across] = ranked.slice(0, 2).sort((a, b) => a - b);
+  const tiles = new Map();
+  const devices = plan.mesh.reduce((n, [, size]) => n * size, 1);
+  for (let device = 0; device < devices; device++) {
+    const place = new Map();
+    plan.mesh.reduceRight((rest, [axis, size]) => (place.set(axis, rest % size), Math.floor(rest / size)), device);
+    const index = (dim) => (tensor.dims[dim] || []).reduce((i, [axis]) => i * sizes.get(axis) + place.get(axis), 0);
+    const key = `${index(down)},${index(across)}`;
+    if (!tiles.has(key)) tiles.set(key, []);
+    tiles.get(key).push(device);
+  }
+  const width = 530 / parts(across), height = 275 / parts(down);
+  [...tiles].forEach(([key, holders], number) => {
+    const [row, column] = key.split(",").map(Number);
+    const box = { x: 28 + column * width, y: 22 + row * height, width, height };
+    const paint = { fill: `hsl(${(210 + number * 47) % 360} 65% 82%)`, stroke: "white", "stroke-width": Math.min(1.5, height / 8) };
+    const listed = holders.length > 4 ? `${holders.slice(0, 3).join(", ")} … ${holders.at(-1)}` : holders.join(", ");
+    add(add(svg, "rect", { ...box, ...paint }), "title", {}, `devices ${listed}`);
+    if (height >= 12 && width >= 6 * listed.length) {
+      add(svg, "text", { class: "device", x: box.x + width / 2, y: box.y + height / 2 }, listed);
+    }
+  });
+  const describe = (dim) => {
+    const cuts = tensor.dims[dim].map(([axis, runs]) => (runs > 1 ? `${axis}, in ${runs} runs` : axis));
+    return `dimension ${dim}: ${tensor.shape[dim]}, ${cuts.length ? `over ${cuts.join(" then ")}` : "whole"}`;
+  };
+  if (down !== undefined) add(svg, "text", { transform: "translate(18 160) rotate(-90)", "text-anchor": "middle" }, describe(down));
+  if (across !== undefined) add(svg, "text", { x: 293, y: 14, "text-anchor": "middle" }, describe(across));
+  const used = new Set([...tensor.dims.flat().map(([axis]) => axis), ...tensor.partial]);
+  const copies = plan.mesh.map(([axis]) => axis).filter((axis) => !used.has(axis));
+  byId("caption").textContent = [
+    `${tensor.size} on each device. A tile is a shard, and names the devices that hold it.`,
+    copies.length ? `Copied over ${copies.join(" and ")}.` : "",
+    tensor.partial.length ? `A partial sum over ${tensor.partial.join(" and ")}.` : "",
+    ...ranked.slice(2).filter((dim) => parts(dim) > 1).map((dim) => `Not drawn: ${describe(dim)}.`),
+  ].join(" ");
+}
+
+function showTensors() {
+  const select = byId("tensor");
+  for (const tensor of plan.tensors) add(select, "option", {}, `${tensor.name}  ${tensor.type}`);
+  select.onchange = () => showPlacement(plan.tensors[select.selectedIndex]);
+  if (plan.tensors.length) select.onchange();
+}
+
+// Each cell is [what it sorts by, what it shows].
+function showCollectives() {
+  const table = byId("collectives");
+  const columns = ["time", "kind", "axes", "each", "trips", "sent", "line", "why"];
+  const numeric = new Set(["time", "each", "trips", "sent"]);
+  let order = { column: "time", sign: -1 };
+
+  function draw() {
+    const words = byId("search").value.toLowerCase().split(/\s+/);
+    const text = (row) => columns.map((column) => row[column][1]).join(" ").toLowerCase();
+    const rows = plan.collectives.filter((row) => words.every((word) => text(row).includes(word)));
+    const compare = (a, b) => (numeric.has(order.column) ? a - b : a.localeCompare(b, "en", { numeric: true }));
+    rows.sort((a, b) => order.sign * compare(a[order.column][0], b[order.column][0]));
+    table.tBodies[0].replaceChildren();
+    for (const row of rows) {
+      const line = add(table.tBodies[0], "tr");
+      for (const column of columns) {
+        add(line, "td", { class: numeric.has(column) ? "number" : column === "why" ? "wrap" : "" }, row[column][1]);
+      }
+    }
+    columns.forEach((column, i) => {
+      const direction = order.sign < 0 ? "descending" : "ascending";
+      table.tHead.rows[0].cells[i].setAttribute("aria-sort", column === order.column ? direction : "none");
+    });
+    byId("count").textContent = `${rows.length} of ${plan.collectives.length}`;
+  }
+
+  for (const column of columns) {
+    const header = add(table.tHead.rows[0], "th", { class: numeric.has(column) ? "number" : "" });
+    add(header, "button", {}, column);
+    header.onclick = () => {
+      order = { column, sign: order.column === column ? -order.sign : numeric.has(column) ? -1 : 1 };
+      draw();
+    };
+  }
+  byId("search").oninput = draw;
+  draw();
+}
+
+function showSource() {
+  const dearest = plan.files.flatMap((file) => file.lines).reduce((most, line) => Math.max(most, line.share), 1e-12);
+  for (const file of plan.files) {
+    add(byId("source"), "h3", {}, file.name);
+    const table = add(add(byId("source"), "div", { style: "overflow-x: auto" }), "table", { class: "code" });
+    file.lines.forEach((line, i) => {
+      const gap = i && line.number > file.lines[i - 1].number + 1;
+      const row = add(table, "tr", { class: gap ? "gap" : "", style: `background: rgb(234 120 40 / ${(0.3 * line.share) / dearest})` });
+      add(row, "td", { class: "line number" }, line.number);
+      add(row, "td", { class: "text" }, line.text);
+      add(row, "td", { class: "type" }, line.type);
+      add(row, "td", { class: "number" }, line.time);
+      add(row, "td", { class: "sent" }, line.sent.join("\n"));
+    });
+  }
+}
+
+showTotals();
+showMemory();
+showTensors();
+showCollectives();
+showSource();

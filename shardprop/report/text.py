@@ -1,0 +1,125 @@
+"""The plan on one screen, and the annotated program."""
+
+from __future__ import annotations
+
+import io
+import shutil
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from shardprop.plan import Plan
+from shardprop.report import groups
+from shardprop.report.groups import short_source
+from shardprop.units import show_bytes, show_seconds
+
+_MOST_ARGUMENTS, _MOST_COLLECTIVES, _MOST_REPLICATED = 10, 8, 3
+_WIDTHS = 100, 160
+
+
+def _table(
+    title: str, columns: str, rows: Iterable[Sequence[str]], more: str = ""
+) -> list[RenderableType]:
+    """A column named with `>` is aligned right, and with `~` may wrap. Cells are never markup."""
+    specs = [
+        Column(
+            name.strip(">~"),
+            justify="right" if ">" in name else "left",
+            no_wrap="~" not in name,
+            overflow="fold",
+        )
+        for name in columns.split()
+    ]
+    table = Table(*specs, box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return (
+        [Text(f"\n{title}", "bold"), table, *[Text(f"  {more}", "dim")] * bool(more)]
+        if table.rows
+        else []
+    )
+
+
+def summary(plan: Plan) -> Group:
+    parts: list[RenderableType] = [
+        Text(groups.heading(plan), "bold"),
+        Text("Modelled, for one device and one call:", "dim"),
+    ]
+    parts += [Text(f"  {name:9} {figure}") for name, figure in groups.totals(plan).items()]
+
+    tensors = groups.tensor_groups(plan.arguments)
+    rest = tensors[_MOST_ARGUMENTS:]
+    parts += _table(
+        "Arguments",
+        "path~ >leaves type~ spec~ >size",
+        (
+            (
+                g.name,
+                str(g.members),
+                f"{g.tensor.dtype}{list(g.tensor.shape)}".replace(" ", ""),
+                _spec(g),
+                show_bytes(g.bytes),
+            )
+            for g in tensors[:_MOST_ARGUMENTS]
+        ),
+        f"and {sum(g.members for g in rest)} more leaves, {show_bytes(sum(g.bytes for g in rest))}"
+        * bool(rest),
+    )
+
+    collectives = groups.collective_groups(plan.collectives)
+    others = collectives[_MOST_COLLECTIVES:]
+    parts += _table(
+        "Dearest collectives",
+        ">time kind >each >trips line why~",
+        (
+            (
+                show_seconds(c.seconds * c.trips),
+                c.kind,
+                show_bytes(c.wire_bytes),
+                str(c.trips),
+                short_source(c.source),
+                c.reason,
+            )
+            for c in collectives[:_MOST_COLLECTIVES]
+        ),
+        f"and {sum(c.trips for c in others)} more, {show_seconds(sum(c.seconds * c.trips for c in others))}"
+        * bool(others),
+    )
+
+    whole = groups.large_replicated(plan)[:_MOST_REPLICATED]
+    rows = (
+        (show_bytes(t.bytes), f"{t.name} {t.type}".strip(), short_source(source))
+        for t, source in whole
+    )
+    parts += _table("Large values that every device holds whole", ">size value~ line", rows)
+    if plan.unruled:
+        parts.append(
+            Text(
+                f"\nNo rule, so replicated: {', '.join(plan.unruled)}. See sp.register_rule and sp.local.",
+                "yellow",
+            )
+        )
+    return Group(*parts)
+
+
+def _spec(group: groups.TensorGroup) -> str:
+    layout = group.tensor.layout
+    return str(layout.partition_spec()) + "".join(f" +{axis}" for axis in layout.partial)
+
+
+def summary_text(plan: Plan) -> str:
+    width = min(max(shutil.get_terminal_size((140, 50)).columns, _WIDTHS[0]), _WIDTHS[1])
+    file = io.StringIO()
+    Console(file=file, width=width, color_system=None, force_jupyter=False).print(summary(plan))
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
+def program_text(plan: Plan) -> str:
+    lines = []
+    for op in plan.details.operations:
+        results = ", ".join(f"{tensor.name} {tensor.type}".strip() for tensor in op.results)
+        call = f"{results or '()'} = {op.name}({', '.join(op.operands)})"
+        lines.append(f"{call}  # {short_source(op.source)}" if op.source else call)
+    return "\n".join(lines)
