@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
 from shardprop import compat
@@ -120,10 +121,9 @@ class Executable:
         run = self.planned.run
         if self.mesh.explicit_axes:
             run = with_explicit_types(run, self.mesh, self.outs)
-        results = run(*(leaf.storage if is_tensor(leaf) else leaf for leaf in leaves))
+        results = run(*(_unwrap(leaf) if is_tensor(leaf) else leaf for leaf in leaves))
         return self.traced.out_tree.unflatten(
-            DistTensor.tree_unflatten(spec, [x]) if spec else x
-            for spec, x in zip(self.specs[1], results)
+            _wrap(x, spec) if spec else x for spec, x in zip(self.specs[1], results)
         )
 
     def serves(self, leaves: Sequence[Any]) -> bool:
@@ -232,6 +232,16 @@ class Executable:
                     f"{show_bytes(limit)}, and no tighter plan was found for its arguments' layouts. The "
                     f"smallest limit found to work is {actual} bytes. {self.planned.recorder().memory_advice()}"
                 ) from None
+
+
+def _unwrap(tensor: DistTensor) -> Any:
+    """The planner leaves an empty value whole, so only its storage has padding."""
+    return tensor.storage if tensor.size else jnp.zeros(tensor.shape, tensor.dtype)
+
+
+def _wrap(x: Any, spec: TensorSpec) -> DistTensor:
+    storage = x if x.size else jnp.zeros(stored_shape(spec.shape, spec.layout, spec.sizes), x.dtype)
+    return DistTensor.tree_unflatten(spec, [storage])
 
 
 def with_explicit_types(

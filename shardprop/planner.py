@@ -33,7 +33,7 @@ from shardprop.tensor import layout_on
 from shardprop.units import show_bytes
 
 MOST_NODES = 1_000_000
-MARGIN = 0.93  # the share of a memory limit that the modelled peak may use
+MARGIN = 0.95  # the share of a memory limit that the modelled peak may use
 _QUIET_SECONDS = 2.0
 
 

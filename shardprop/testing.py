@@ -56,7 +56,7 @@ def assert_matches(got: Any, want: Any, tolerance: float | None = None) -> None:
             )
             share = max(1e-4, 8 * float(jnp.finfo(x.dtype).eps)) if tolerance is None else tolerance
             slack = share * (np.abs(whole[np.isfinite(whole)]).max(initial=0) or 1)
-        for shard in x.addressable_shards:
+        for shard in x.addressable_shards if x.size else ():
             part, where = (
                 np.asarray(shard.data).astype(whole.dtype),
                 f"result{name} on {shard.device}",

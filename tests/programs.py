@@ -91,7 +91,8 @@ class Program:
         )
 
     def add(self, name, fn, *inputs, bound=None, finite=True):
-        out = jax.eval_shape(fn, *(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in inputs))
+        structs = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in inputs]
+        out = structs[0] if name.startswith("constrain") else jax.eval_shape(fn, *structs)
         bound = max(v.bound for v in inputs) if bound is None else bound
         exact = out.dtype.kind in "iub" and all(v.bound < EXACT or v.kind in "iub" for v in inputs)
         finite = finite and all(v.finite for v in inputs)

@@ -25,8 +25,15 @@ def check(program):
     hypothesis.note(f"{program}\n{ins} -> {outs}")
     options = {"mesh": mesh, "in_shardings": ins, "out_shardings": outs, "hardware": SHARDS_EAGERLY}
     planned = sp.jit(program.function(constrain=True), **options)
-    assert not planned.plan(*args).unruled
-    sp.testing.assert_matches(planned(*args), want, tolerance=1e-3)
+    unruled = planned.plan(*args).unruled
+    assert not unruled, unruled
+    got = planned(*args)
+    try:
+        sp.testing.assert_matches(got, want, tolerance=1e-3)
+    except AssertionError:
+        # JAX 0.10 fuses some overlapping updates wrongly even on one device. Unfused is slow.
+        unfused = program.function(constrain=False)(*map(jax.numpy.asarray, args))
+        sp.testing.assert_matches(got, unfused, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("share", range(SHARES))

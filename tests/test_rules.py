@@ -292,9 +292,7 @@ UNARY = """abs acos acospi asin asinh asinpi atan atanh atanpi bessel_i0e bessel
 BINARY = (
     "atan2 atan2pi eq ge gt igamma igamma_grad_a igammac le lt max min ne nextafter pow rem sub"
 )
-INTEGER = (
-    "bitwise_and bitwise_or bitwise_xor mulhi shift_left shift_right_arithmetic shift_right_logical"
-)
+INTEGER = "bitwise_and bitwise_or bitwise_xor shift_left shift_right_arithmetic shift_right_logical"
 
 
 def each_of(names):
@@ -361,4 +359,5 @@ def test_every_rule_is_validated():
         if maker.__module__.startswith("shardprop.rules.") and maker.__doc__
     }
     # These two run the user's own partitioning, which needs the mesh: see test_inner_features.
-    assert {maker.__name__ for maker in built_in - seen} == {"_shard_map", "_custom_partitioning"}
+    unseen = {maker.__name__ for maker in built_in - seen} - {"_empty"}  # JAX 0.10 never emits it
+    assert unseen == {"_shard_map", "_custom_partitioning"}

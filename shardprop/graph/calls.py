@@ -55,6 +55,12 @@ def _constraint(key: str, builder: Builder, eqn: Any, inputs: list[Value]) -> li
     return None
 
 
+def _reshard(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
+    """It speaks of Explicit axes only. JAX also emits it on meshes that have none."""
+    sharding = eqn.params["dst_sharding"]
+    return _obey(builder, inputs, [sharding]) if sharding.mesh.explicit_axes else inputs
+
+
 def _jit(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     params = eqn.params
     inputs = _obey(builder, inputs, params["in_shardings"])
@@ -130,6 +136,6 @@ REWRITES: dict[str, Rewrite] = {
     "call_hi_primitive": _high_primitive,
     "shard_map": _shard_map,
     "sharding_constraint": partial(_constraint, "sharding"),
-    "reshard": partial(_constraint, "dst_sharding"),
+    "reshard": _reshard,
     "device_put": partial(_constraint, "devices"),
 }

@@ -59,10 +59,12 @@ class Emitter:
         return [values[copy] for copy in program.results]
 
     def _region(self, tasks: Sequence[Task], values: _Values, outputs: list[Copy]) -> None:
-        inputs = list(dict.fromkeys(c for task in tasks for c in task.inputs if c in values))
+        read = dict.fromkeys(copy for task in tasks for copy in task.inputs if copy in values)
+        inputs = [copy for copy in read if copy.value.size]  # JAX 0.10 cannot pass empty ones in
 
         def region(*blocks: Any) -> list[Any]:
             shards = _Values({copy: unstore(x, copy.layout) for copy, x in zip(inputs, blocks)})
+            shards |= {c: jnp.zeros(c.value.shape, c.value.dtype) for c in read if not c.value.size}
             self._run(tasks, shards, manual=True)
             return [store(shards[copy], copy.layout) for copy in outputs]
 

@@ -50,11 +50,18 @@ def _words(shard: Shard, keys: Array) -> tuple[Array, Array]:
         term = arrays.along(index * lower, dim, shape)
         low += term
         if math.prod(whole[keys.ndim :]) > 2**32:
-            carried = index * upper + lax.mulhi(index, jnp.full_like(index, lower))
+            carried = index * upper + _high_word(index, int(lower))
             high += arrays.along(carried, dim, shape) + (low < term)
     data = jnp.moveaxis(jax.random.key_data(keys), -1, 0)
     first, second = (lax.broadcast_in_dim(half, shape, range(keys.ndim)) for half in data)
     return _threefry(first, second, high, low)
+
+
+def _high_word(x: Array, factor: int) -> Array:
+    """The upper 32 bits of a product, from 16-bit halves. JAX 0.10 cannot shard `lax.mulhi`."""
+    (a, b), (c, d) = (x >> 16, x & 0xFFFF), map(np.uint32, divmod(factor, 1 << 16))
+    middle = a * d + (b * d >> 16)
+    return a * c + (middle >> 16) + ((middle & 0xFFFF) + b * c >> 16)
 
 
 @jax.jit

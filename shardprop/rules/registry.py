@@ -42,9 +42,8 @@ def rule(names: str) -> Callable[[RuleMaker], RuleMaker]:
 
 def rule_for(op: Op) -> Rule | None:
     """None for a primitive without a rule, which runs replicated."""
-    if op.name not in RULES:
-        return None
-    empty = [value.size == 0 for value in op.tensors]
-    if op.primitive and any(empty) and op.name != "shard_map":
+    maker = RULES.get(op.name)
+    sizes = [value.size for value in (op.tensors if maker else op.outputs)]
+    if op.primitive and op.name != "shard_map" and (0 in sizes if maker else set(sizes) == {0}):
         return Rule()  # an empty value has nothing to divide, and collectives refuse it
-    return RULES[op.name](op)
+    return maker(op) if maker else None
