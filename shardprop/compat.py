@@ -32,7 +32,7 @@ def without_dead_code(closed: Any) -> tuple[Any, list[Any]]:
 def constants_as_operands(closed: Any) -> tuple[Any, list[Any]]:
     """A jaxpr that takes its former constants first, and those constants."""
     jaxpr, consts = open_jaxpr(closed)
-    return core.ClosedJaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), ()), consts
+    return partial_eval.close_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr)), consts
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardprop import compat
 from shardprop.audit import peak_bytes
@@ -249,11 +249,17 @@ def with_explicit_types(
 ) -> Callable[..., Any]:
     """Run with Auto axes, on values whose types carry Explicit ones."""
 
+    explicit = mesh.explicit_axes
+    specs = [
+        PartitionSpec(
+            *(tuple(a for a in jax.tree.leaves(e) if a in explicit) or None for e in s.spec)
+        )
+        for s in shardings
+    ]
+
     def typed(*operands: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return jax.sharding.auto_axes(run, out_sharding=[each.spec for each in shardings])(
-                *operands
-            )
+            return jax.sharding.auto_axes(run, axes=explicit, out_sharding=specs)(*operands)
 
     return typed
 

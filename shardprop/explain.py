@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from shardprop.choices import Choice
 from shardprop.graph.ir import Graph, Op, Use, Value
-from shardprop.layout import Axes, Layout, axes_of
+from shardprop.layout import Axes, Layout
 from shardprop.routes.route import Step
 from shardprop.rules.vocabulary import Work
 from shardprop.schedule import Task
@@ -26,7 +26,13 @@ _OPERATIONS = {
     "reduce_min": "minimum",
     "add_any": "sum of gradients",
 }
-_PORTS = {"carry": "loop", "scanned": "scan", "stacked": "scan", "barrier": "checkpoint"}
+_PORTS = {
+    "boundary": "result",
+    "carry": "loop",
+    "scanned": "scan",
+    "stacked": "scan",
+    "barrier": "checkpoint",
+}
 
 
 def short_dtype(dtype: object) -> str:
@@ -88,9 +94,16 @@ class Explainer:
         )
         needs = "whole" if not wanted.cut_axes else f"as {wanted.show(value.shape)}"
         had = step.source.show(value.shape) if self.name(value) else f"split over {over}"
+        made = (
+            self.chosen[value.producer.op].layouts[value.producer.index]
+            if value.producer
+            else wanted
+        )
         for pinned, after in self._pins_near(value, reader):
-            if pinned.name == "constraint" and set(step.axes) & set(self._differing(step)):
-                spec = self.chosen[pinned].layouts[0].partition_spec()
+            layout = self.chosen[pinned].layouts[0]
+            causes = layout.dims == (wanted if after else made).dims
+            if pinned.name == "constraint" and causes and pinned.origin.eqn:
+                spec = layout.partition_spec()
                 if after:
                     return (
                         pinned.origin.source(),
@@ -107,10 +120,6 @@ class Explainer:
         stored = "pinned as " if self._is_pinned(value) else "stored as " * bool(self.name(value))
         source = reader.op.origin.source() or self.source(value)
         return source, f"{what} is {stored}{had}, but the {_noun(reader.op)} needs it {needs}"
-
-    def _differing(self, step: Step) -> Axes:
-        changed = (a + b for a, b in zip(step.source.dims, step.target.dims) if a != b)
-        return tuple(axis for cuts in changed for axis in axes_of(cuts))
 
     def _is_pinned(self, value: Value) -> bool:
         name = self.name(value)

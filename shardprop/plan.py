@@ -63,7 +63,7 @@ class Details(NamedTuple):
 
     graph: str  # a digest that ignores source lines
     operations: Sequence[Operation]
-    replicated: Sequence[Held]  # stored values that every device holds whole, largest first
+    replicated: Sequence[Held]  # values that are passed or computed whole, largest first
     at_peak: Sequence[Held]  # largest first
     memory: Sequence[int]  # the bytes held over the program's course
 
@@ -147,7 +147,7 @@ class Plan:
     ) -> None:
         """Raise `ShardingError`, naming the offenders, if the plan breaks any of these bounds.
 
-        `max_replicated_bytes` bounds each value that every device stores whole. `forbid` lists
+        `max_replicated_bytes` bounds each value that is passed or computed whole. `forbid` lists
         kinds of collective, and may hold "unruled".
         """
         from shardprop.report.check import check

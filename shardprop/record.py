@@ -16,6 +16,7 @@ from shardprop.layout import Layout
 from shardprop.memory import Buffer
 from shardprop.optimise.fit import Outcome
 from shardprop.plan import Collective, Details, Held, Operation, Tensor
+from shardprop.schedule import Copy
 from shardprop.tally import effort, tally
 from shardprop.units import show_bytes
 from shardprop.version import VERSION
@@ -26,6 +27,12 @@ _MOST_LISTED = 20
 
 def versions() -> dict[str, str]:
     return {"shardprop": VERSION, "jax": jax.__version__}
+
+
+def _left_replicated(copy: Copy) -> bool:
+    """Whether it is passed or computed whole. A gathered copy shows as a collective instead."""
+    made = copy.owner and copy.owner.index >= len(copy.owner.op.inputs)
+    return bool(made and copy.value.shape) and copy.layout == Layout.whole(len(copy.value.shape))
 
 
 class Recorder:
@@ -65,11 +72,7 @@ class Recorder:
             repeated[op] = (*repeated.get(op, ()), index)
         operations = [self._operation(op, repeated.get(op, ())) for op in self.graph.nodes]
         several = any(size > 1 for size in self.cluster.sizes.values())
-        whole = [
-            b
-            for b in memory.buffers
-            if several and not b.copy.layout.cut_axes and b.copy.value.shape
-        ]
+        whole = [buffer for buffer in memory.buffers if several and _left_replicated(buffer.copy)]
         replicated = self._held(sorted(whole, key=lambda buffer: -buffer.bytes))
         stretches = np.array_split(memory.profile, min(_PROFILE_POINTS, len(memory.profile)))
         profile = [int(each.max()) for each in stretches]

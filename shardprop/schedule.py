@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from shardprop.choices import Choice
 from shardprop.graph.casts import ROLES, narrows
 from shardprop.graph.ir import Block, Graph, Op, Use, Value
+from shardprop.graph.origin import Origin
 from shardprop.layout import Layout
 from shardprop.routes.route import Router, Step
 
@@ -44,6 +45,14 @@ class Task:
     )
     after: Sequence[Copy] = ()  # what must be finished before it starts, though it reads none
     batched: bool = False  # its collective launches as one with that of the task before
+
+    @property
+    def origin(self) -> Origin:
+        """A result's move belongs to the line that made the value."""
+        maker = (
+            self.inputs[0].value.producer if self.op.origin.eqn is None and self.inputs else None
+        )
+        return (maker.op if maker else self.op).origin
 
     @property
     def outside(self) -> bool:
@@ -119,35 +128,36 @@ class _Scheduler:
             value, wanted = use.op.inputs[use.index], self.chosen[use.op].layouts[use.index]
             if value not in self.copies:
                 self._produce(value)
-            kept = self._kept(value)
+            kept = self._kept(use)
             copy = self.copies[value].get(wanted)
             if copy and copy is not kept and copy.bytes > kept.bytes and len(uses) > 1:
                 seconds = self.router.seconds(value.shape, value.itemsize, kept.layout, wanted)
                 again += [len(found)] * self.repeats(use, copy, seconds * value.trips)
-            found.append(copy or self._move(kept, use))
+            found.append(copy or self._move(kept, use, use.op))
         for index in again:
             self._repeat(uses[index], index, found)
         for use, copy in zip(uses, found):
             copy.read_by = use.op
         return found
 
-    def _kept(self, value: Value) -> Copy:
+    def _kept(self, use: Use) -> Copy:
+        value = use.value
         made = next(iter(self.copies[value].values()))
         holder = self.graph.holders.get(value)
         if holder is None:
             return made
         return self.copies[value].get(self.chosen[holder].layouts[0]) or self._move(
-            made, Use(holder, 0)
+            made, Use(holder, 0), use.op
         )
 
-    def _move(self, copy: Copy, use: Use, reuse: bool = True) -> Copy:
+    def _move(self, copy: Copy, use: Use, reader: Op, reuse: bool = True) -> Copy:
         value, copies = copy.value, self.copies[copy.value]
         wanted = self.chosen[use.op].layouts[use.index]
         for step in self.router.route(value.shape, value.itemsize, copy.layout, wanted):
             if not reuse or step.target not in copies:
                 size = math.prod(step.target.local_shape(value.shape, self.router.sizes))
                 copies[step.target] = Copy(value, step.target, size * value.itemsize, use)
-                self.program.tasks.append(Task(use.op, [copy], [copies[step.target]], step=step))
+                self.program.tasks.append(Task(reader, [copy], [copies[step.target]], step=step))
             copy = copies[step.target]
         return copy
 
@@ -157,10 +167,10 @@ class _Scheduler:
         if not others:
             return
         other = max(others, key=lambda i: operands[i].bytes)
-        before = [self._kept(operands[index].value), operands[other]]
+        before = [self._kept(use), operands[other]]
         after = [Copy(copy.value, copy.layout, copy.bytes, copy.owner) for copy in before]
         self.program.tasks.append(Task(use.op, before, after, fence=True))
-        operands[index], operands[other] = self._move(after[0], use, reuse=False), after[1]
+        operands[index], operands[other] = self._move(after[0], use, use.op, reuse=False), after[1]
 
     def _cast_inside(self, region: Task) -> None:
         """Give a scan or a barrier the original of a cast that was not moved, to cast it itself."""

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from shardprop import compat
 from shardprop.choices import Catalogue, Choice, Choices
 from shardprop.errors import ShardingError
 from shardprop.explain import short_dtype
@@ -21,7 +22,7 @@ from shardprop.graph.trace import trace
 from shardprop.hardware import Cluster, hardware_for
 from shardprop.layout import Layout, axes_of, positions
 from shardprop.lower.emit import Emitter
-from shardprop.mesh import cpu_mesh, with_auto_axes
+from shardprop.mesh import cpu_mesh, force_cpu_devices, with_auto_axes
 from shardprop.optimise.menus import placements
 from shardprop.routes import arrays
 from shardprop.routes.route import Router
@@ -168,3 +169,24 @@ class _Hostile(Emitter):
                 real = positions(jnp.arange(x.shape[dim]), size, cuts, self.sizes, at) < size
                 x = arrays.keep(arrays.along(real, dim, x.shape), x, poison)
         return x
+
+
+def join_loopback_cluster(port: int, processes: int, process_id: int, devices: int = 1) -> None:
+    """Start `jax.distributed` among CPU processes of this machine, over gloo, on 127.0.0.1 alone.
+
+    Call it in each process before JAX computes anything. `devices` is each one's count.
+    """
+    jax.config.update("jax_platforms", "cpu")
+    force_cpu_devices(devices)
+    compat.bind_gloo_to_loopback()
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        coordinator_address=address,
+        coordinator_bind_address=address,
+        num_processes=processes,
+        process_id=process_id,
+        cluster_detection_method="deactivate",
+        initialization_timeout=60,
+        heartbeat_timeout_seconds=20,
+        shutdown_timeout_seconds=20,
+    )

@@ -1,12 +1,23 @@
+import collections
+import contextlib
 import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
 import zlib
+from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import shardprop as sp
+from shardprop import planner
 from shardprop.testing import assert_matches
+
+ROOT = Path(__file__).parents[1]
 
 # Tests use small arrays, which real costs would rightly leave replicated.
 SHARDS_EAGERLY = dataclasses.replace(
@@ -42,3 +53,34 @@ def run(fn, *args, tolerance=None, **options):
 
 def kinds(plan):
     return sorted(each.kind for each in plan.collectives)
+
+
+@contextlib.contextmanager
+def counting(name):
+    """Counts solver runs, and XLA's compilations of functions whose name holds `name`."""
+    counts, optimiser = collections.Counter(plans=0, compilations=0), planner.Optimiser
+
+    def solve(*args):
+        counts["plans"] += 1
+        return optimiser(*args)
+
+    def listen(event, seconds, fun_name="", **_):
+        counts["compilations"] += event.endswith("backend_compile_duration") and name in fun_name
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        with mock.patch.object(planner, "Optimiser", solve):
+            yield counts
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def python(code, *args, timeout=300, **env):
+    """Run Python in a process of its own, from the repository's root, and return its output."""
+    command = [sys.executable, *(["-c", textwrap.dedent(code)] if "\n" in code else [code]), *args]
+    env = os.environ | {"PYTHONPATH": str(ROOT)} | env
+    done = subprocess.run(
+        command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=timeout
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout

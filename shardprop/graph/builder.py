@@ -103,6 +103,8 @@ class Builder:
         opaque = any([value.dtype is None for value in inputs + outputs])
         op.has_effects = opaque or bool(eqn.effects and compat.observable_effects(eqn))
         op.outside = name in _OUTSIDE or (op.has_effects and name != "local_call")
+        # Interpreting a kernel replays the mesh that it was traced under, which was not manual.
+        op.outside |= name == "pallas_call" and bool(params["interpret"])
         return self.add(op)
 
     def emit(

@@ -80,7 +80,7 @@ class Emitter:
             batches.append([*(batches.pop() if task.batched else ()), task])
         for batch in batches:
             operands = [values[copy] for task in batch for copy in task.inputs]
-            with batch[0].op.origin.restored():
+            with batch[0].origin.restored():
                 if len(batch) > 1:
                     moves = [(task.step, task.inputs[0].value.shape) for task in batch if task.step]
                     results = run_together(moves, self.sizes, operands)

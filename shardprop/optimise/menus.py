@@ -14,6 +14,7 @@ from shardprop.optimise.offers import Offer
 from shardprop.routes.route import Router
 from shardprop.tally import effort
 
+_OUT_OF_ORDER = 1e-3  # between equals, axes keep the order of the mesh
 _TIE = 1e-9  # seconds: between equals, fewer claims win
 
 
@@ -78,6 +79,10 @@ class Menus:
         if choice not in self._seconds:
             cluster, (flops, traffic, sends) = self.router.cluster, effort(choice)
             work = cluster.hardware.compute_seconds(flops, traffic) + _TIE * len(choice.claims)
+            axes = choice.among.axes
+            pairs = itertools.pairwise(choice.claims)
+            if any(a[:2] == b[:2] and axes.index(a.axis) > axes.index(b.axis) for a, b in pairs):
+                work *= 1 + _OUT_OF_ORDER
             self._seconds[choice] = work + sum(map(cluster.seconds, sends))
         return self._seconds[choice]
 

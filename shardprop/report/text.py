@@ -93,7 +93,7 @@ def summary(plan: Plan) -> Group:
         (show_bytes(t.bytes), f"{t.name} {t.type}".strip(), short_source(source))
         for t, source in whole
     )
-    parts += _table("Large values that every device holds whole", ">size value~ line", rows)
+    parts += _table("Large values left replicated", ">size value~ line", rows)
     if plan.unruled:
         parts.append(
             Text(

@@ -93,7 +93,8 @@ def _lay_out(pieces: Sequence[Piece], dim: int, operands: Sequence[Array]) -> Ar
 
 
 def _clamped(shard: Shard, starts: Sequence[Array], window: Sequence[int]) -> dict[int, Array]:
-    """Clamped against the whole operand: a shard's own bounds would move the window."""
+    """Clamped against the whole operand: a shard's own bounds would move the window. XLA's
+    own clamping is never relied on, because JAX 0.10 loses it when it merges two slices."""
     found = {}
     for dim, (start, size, whole) in enumerate(zip(starts, window, shard.op.inputs[0].shape)):
         if size != whole:
@@ -132,8 +133,6 @@ def _dynamic_slice(op: Op) -> Rule:
     ]
 
     def local(shard: Shard, x: Array, *starts: Array) -> Array:
-        if not shard.axes(*cut):
-            return shard.bind(x, *starts, slice_sizes=shard.shapes[-1])
         return _read(shard, x, _clamped(shard, starts, window), window)
 
     factors = label(dims, dict.fromkeys(cut, summed(op, exchanges=True)))

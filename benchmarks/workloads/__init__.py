@@ -1,0 +1,1 @@
+"""Programs to measure and to test on, each with the layouts that its author would give it."""

@@ -1,0 +1,284 @@
+"""What a planned function may hold: constraints, manual regions, kernels, effects and Refs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.experimental import checkify, io_callback
+from jax.experimental import pallas as pl
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import NamedSharding
+
+import shardprop as sp
+from shardprop.testing import assert_matches
+from tests.helpers import SHARDS_EAGERLY, draw, kinds, run
+
+X, W = draw(16, 8), draw(8, 8)
+
+
+@pytest.fixture
+def mesh(cpu_mesh):
+    return cpu_mesh(data=2, model=4)
+
+
+@pytest.fixture
+def rows(mesh):
+    return {"mesh": mesh, "in_shardings": P("data"), "hardware": SHARDS_EAGERLY}
+
+
+@pytest.mark.parametrize("how", ["spec", "sharding", "device_put", "jit"])
+def test_constraints_are_obeyed(mesh, rows, how):
+    sharding = NamedSharding(mesh, P(None, "data"))
+    pin = {
+        "spec": lambda x: lax.with_sharding_constraint(x, sharding.spec),
+        "sharding": lambda x: lax.with_sharding_constraint(x, sharding),
+        "device_put": lambda x: jax.device_put(x, sharding),
+        "jit": jax.jit(lambda x: x + 0, out_shardings=sharding),
+    }[how]
+    planned = sp.jit(lambda x: pin(x * 2) + 1, **rows, out_shardings=P("data"))
+    assert_matches(planned(X), X * 2 + 1)
+    assert "constraint(f32[16,8@data])" in planned.plan(X).program()
+    assert sp.audit(planned.lower(X).compile()).wire_bytes > 0
+
+
+def test_a_constraint_on_another_mesh(rows, cpu_mesh):
+    sharding = NamedSharding(cpu_mesh(z=8), P("z"))
+    assert_matches(
+        sp.jit(lambda x: lax.with_sharding_constraint(x * 2, sharding) + 1, **rows)(X), X * 2 + 1
+    )
+
+
+@pytest.mark.parametrize("axes", [{"data", "model"}, {"model"}])
+def test_shard_map(mesh, rows, axes):
+    specs = {"in_specs": (P(None, "model"), P("model")), "out_specs": P(), "axis_names": axes}
+    product = jax.shard_map(lambda x, w: lax.psum(x @ w, "model"), mesh=mesh, **specs)
+
+    def fn(product, x, w):
+        return lax.scan(lambda x, _: (jnp.tanh(product(x, w)), x.sum(0)), x, length=3)
+
+    planned = sp.jit(lambda x, w: fn(product, x, w), **rows)
+    assert_matches(planned(X, W), fn(jnp.matmul, X, W))
+    plan, compiled = planned.plan(X, W), sp.audit(planned.lower(X, W).compile())
+    assert plan.wire_bytes == pytest.approx(compiled.wire_bytes, rel=0.05)
+
+
+def test_custom_partitioning(rows):
+    shapes = []
+
+    @custom_partitioning
+    def row_sort(x):
+        return jnp.sort(x)
+
+    def partition(mesh, operands, result):
+        sharding = operands[0].sharding
+        return mesh, lambda x: shapes.append(x.shape) or jnp.sort(x), sharding, (sharding,)
+
+    row_sort.def_partition(
+        partition=partition, sharding_rule="b n -> b n", need_replication_factors=("n",)
+    )
+    planned = sp.jit(lambda x: row_sort(x * 2), **rows)
+    assert_matches(planned(X), np.sort(X * 2))
+    assert shapes == [(2, 8)] and not planned.plan(X).collectives
+
+
+def double(x):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = 2 * x_ref[...]
+
+    return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+
+
+def test_a_kernel_runs_replicated_until_it_is_declared(rows):
+    planned = sp.jit(double, **rows)
+    assert_matches(planned(X), 2 * X)
+    assert planned.plan(X).unruled == ["pallas_call"]
+    assert not run(sp.local("b h -> b h")(double), X, **rows).collectives
+
+
+def test_a_local_callback_sees_shards(rows):
+    shapes = []
+
+    @sp.local("... _ -> ... _")
+    def sort_rows(x):
+        return jax.pure_callback(lambda x: shapes.append(x.shape) or np.sort(x), x, x)
+
+    assert_matches(sp.jit(sort_rows, **rows)(X), np.sort(X))
+    assert shapes == [(2, 8)] * 8
+
+
+def test_local_functions_differentiate_and_map(rows):
+    def scaled(x, w):
+        return jnp.tanh(x * w), x.max(1)
+
+    def loss(fn):
+        return jax.grad(lambda x, w: sum(jnp.sin(y).sum() for y in fn(x, w)), (0, 1))
+
+    declared = sp.local("b h, h -> b h, b")(scaled)
+    assert_matches(loss(declared)(X, W[0]), loss(scaled)(X, W[0]))
+    sp.testing.check_rule(loss(declared), X, W[0])
+    sp.testing.check_rule(jax.vmap(declared, (None, 1)), X, W)
+    assert kinds(run(loss(declared), X, W[0], **rows | {"in_shardings": (P("data"), P())})) != [
+        "all_gather"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("notation", "message"),
+    [
+        ("b -> b", r"does not fit the shape \[16, 8\]"),
+        ("b h, h -> b h", "1 operands"),
+        ("b b -> b b", "one size"),
+    ],
+)
+def test_bad_notations(notation, message):
+    with pytest.raises(sp.ShardingError, match=message):
+        sp.local(notation)(jnp.sin)(X)
+
+
+def test_registering_and_checking_a_rule(rows):
+    centre_p = Primitive("centre_rows")
+    centre_p.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(centre_p, mlir.lower_fun(lambda x: x - x.mean(1, keepdims=True), False))
+    assert sp.jit(centre_p.bind, **rows).plan(X).unruled == ["centre_rows"]
+    with pytest.raises(sp.ShardingError, match="centre_rows.*no rule"):
+        sp.testing.check_rule(centre_p.bind, X)
+    sp.register_rule(centre_p, "b h -> b h")
+    with pytest.raises(AssertionError, match=r"centre_rows\(f32\[16.*8@.*differs"):
+        sp.testing.check_rule(centre_p.bind, X)
+    sp.register_rule(
+        centre_p, lambda op: sp.Rule({"b": sp.Factor((sp.Place(0, 0), sp.Place(1, 0)))})
+    )
+    assert sp.testing.check_rule(centre_p.bind, X) > 3
+    assert not run(centre_p.bind, X, **rows).collectives
+
+
+def test_the_validator_catches_false_linearity_and_unmasked_padding():
+    cube_p, total_p = Primitive("cube"), Primitive("total")
+    cube_p.def_abstract_eval(lambda x: x)
+    total_p.def_abstract_eval(lambda x: x.update(shape=()))
+    mlir.register_lowering(cube_p, mlir.lower_fun(lambda x: x**3, False))
+    mlir.register_lowering(total_p, mlir.lower_fun(jnp.sum, False))
+    sp.register_rule(cube_p, lambda op: sp.Rule({"linear": sp.Factor(partial=(0, 1))}))
+    sp.register_rule(total_p, lambda op: sp.Rule({"n": sp.Factor((sp.Place(0, 0),), partial=(1,))}))
+    for primitive in cube_p, total_p:
+        with pytest.raises(AssertionError, match="differs from one device"):
+            sp.testing.check_rule(primitive.bind, draw(7))
+
+
+def test_callbacks_fire_as_often_and_in_the_same_order(rows):
+    def fn(seen, x):
+        def step(total, row):
+            io_callback(
+                lambda value: seen.append(round(float(value), 3)), None, row.sum(), ordered=True
+            )
+            return total + jax.pure_callback(np.abs, row, row), None
+
+        total = lax.scan(step, x[0], x[:3])[0]
+        lax.cond(
+            total.sum() > -99, lambda: jax.debug.callback(lambda: seen.append("yes")), lambda: None
+        )
+        return total
+
+    ours, theirs = [], []
+    assert_matches(sp.jit(lambda x: fn(ours, x), **rows)(X), jax.jit(lambda x: fn(theirs, x))(X))
+    jax.effects_barrier()
+    assert [x for x in ours if x != "yes"] == [x for x in theirs if x != "yes"]
+    assert len(ours) == len(theirs) == 4
+
+
+def test_debug_print(rows, capsys):
+    def fn(x):
+        jax.debug.print("total {}", x.sum())
+        return lax.while_loop(lambda i: i < 2, lambda i: jax.debug.print("trip {}", i) or i + 1, 0)
+
+    sp.jit(fn, **rows)(np.ones((16, 8), "f4")).block_until_ready()
+    jax.effects_barrier()
+    assert sorted(capsys.readouterr().out.splitlines()) == ["total 128.0", "trip 0", "trip 1"]
+
+
+def test_refs(mesh):
+    closed_over, passed = (
+        jax.new_ref(jax.device_put(X, NamedSharding(mesh, P("data")))) for _ in range(2)
+    )
+
+    def fn(ref, x):
+        inner = jax.new_ref(x)
+        lax.fori_loop(0, 2, lambda i, _: jax.ref.addupdate(inner, i, x[0]), None)
+        ref[...] += inner[...]
+        closed_over[...] *= 2
+        return ref[0].sum()
+
+    planned, step = sp.jit(fn, mesh=mesh), X.copy()
+    step[:2] += X[0]
+    totals = [planned(passed, X) for _ in range(3)]
+    assert_matches(
+        [passed[...], closed_over[...], totals[-1]], [X + 3 * step, 8 * X, (X + 3 * step)[0].sum()]
+    )
+
+
+def test_inner_checkify(rows):
+    planned = sp.jit(checkify.checkify(lambda x: jnp.log(x).sum(), checkify.float_checks), **rows)
+    assert planned(np.abs(X))[0].get() is None
+    assert "nan" in planned(X)[0].get()
+
+
+def test_platform_dependent(rows):
+    run(lambda x: lax.platform_dependent(x, tpu=jnp.cos, cpu=jnp.sin, default=jnp.tanh), X, **rows)
+
+
+def test_rematerialisation_survives(rows):
+    def gradient(wrap):
+        return jax.grad(
+            lambda w, x: jnp.sin(wrap(lambda x: jnp.tanh(jnp.tanh(x @ w) @ w))(x)).sum()
+        )
+
+    plain, remat = (sp.jit(gradient(wrap), **rows) for wrap in (lambda f: f, jax.checkpoint))
+    assert_matches(remat(W, X), gradient(lambda f: f)(W, X))
+    assert "optimization_barrier" in remat.lower(W, X).as_text()
+    assert "optimization_barrier" not in plain.lower(W, X).as_text()
+    assert remat.plan(W, X).flops > 1.3 * plain.plan(W, X).flops
+
+
+def test_scopes_and_source_lines_reach_the_compiled_program(rows):
+    def fn(x):
+        with jax.named_scope("encoder"):
+            return jax.nn.softmax(x.T @ x)
+
+    compiled = sp.jit(fn, **rows).lower(X).compile()
+    assert "encoder/dot_general" in compiled.as_text()
+    line = f"{__file__}:{fn.__code__.co_firstlineno + 2}"
+    assert {each.source for each in sp.audit(compiled).collectives} == {line}
+
+
+def test_a_tracing_error_points_at_the_users_line(rows):
+    def fn(x):
+        return x @ x
+
+    with pytest.raises(TypeError, match="dot_general") as caught:
+        sp.jit(fn, **rows)(X)
+    assert fn.__code__.co_firstlineno in [
+        entry.lineno for entry in caught.traceback if entry.name == "fn"
+    ]
+
+
+@pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_vjp3"])
+def test_high_level_primitives(rows, flag):
+    @jax.custom_vjp
+    def clipped(x):
+        return x
+
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+    before = getattr(jax.config, flag)
+    jax.config.update(flag, True)
+    try:
+        run(
+            jax.value_and_grad(lambda x: jax.checkpoint(lambda x: jnp.sin(clipped(x)))(x).sum()),
+            X,
+            **rows,
+        )
+        run(lambda x: jax.checkpoint(jnp.sin)(clipped(x)), X, **rows)
+    finally:
+        jax.config.update(flag, before)
