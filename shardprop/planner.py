@@ -110,11 +110,13 @@ class Planned:
                 raise self._over_limit(self.outcome, self.outcome.memory.peak)
             return
         with _progress(request.name) as tick:
-            optimiser = Optimiser(self.graph, catalogue, router, request.donated, tick)
+            optimiser = Optimiser(
+                self.graph, catalogue, router, request.donated, request.spend, tick
+            )
             budget = None if request.limit is None else request.limit * MARGIN * tighter
-            self.outcome = optimiser.run(budget, request.spend)
+            self.outcome = optimiser.run(budget)
             if budget is not None and self.outcome.memory.peak > budget:
-                least = optimiser.least_limit(self.outcome, request.spend)
+                least = optimiser.least_limit(self.outcome)
                 raise self._over_limit(self.outcome, least / MARGIN / tighter)
 
     def recorder(self, outcome: Outcome | None = None) -> Recorder:

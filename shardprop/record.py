@@ -31,7 +31,7 @@ def versions() -> dict[str, str]:
 
 def _left_replicated(copy: Copy) -> bool:
     """Whether it is passed or computed whole. A gathered copy shows as a collective instead."""
-    made = copy.owner and copy.owner.index >= len(copy.owner.op.inputs)
+    made = copy.owner and not copy.moved
     return bool(made and copy.value.shape) and copy.layout == Layout.whole(len(copy.value.shape))
 
 

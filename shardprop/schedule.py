@@ -28,6 +28,10 @@ class Copy:
     owner: Use | None
     read_by: Op | None = None  # the latest reader so far
 
+    @property
+    def moved(self) -> bool:
+        return bool(self.owner and self.owner.index < len(self.owner.op.inputs))
+
 
 @dataclass(eq=False, slots=True)
 class Task:
@@ -179,6 +183,8 @@ class _Scheduler:
                 continue
             cast = self.casts[copy]
             (original,) = cast.inputs
+            if original.moved:  # keeping the cast is then the lesser evil
+                continue
             arrivals = region.bodies[0].params if region.bodies else region.outputs
             narrow = arrivals[index]
             size = narrow.bytes // narrow.value.itemsize * original.value.itemsize

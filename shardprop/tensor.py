@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
@@ -16,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from shardprop.errors import ShardingError
 from shardprop.hardware import Cluster, hardware_for
 from shardprop.layout import Axes, Layout, Pin, Shape, Sizes
-from shardprop.lower.storage import store, stored_spec, unstore
+from shardprop.lower.storage import store, stored_shape, stored_spec, unstore
 from shardprop.mesh import AnyMesh, same_devices
 from shardprop.routes.route import Router, Step
 from shardprop.routes.run import run_step
@@ -82,6 +81,8 @@ class DistTensor:
             raise ShardingError(
                 f"Rank {rank} is in process {device.process_index}. Ask there, or use full()."
             )
+        if not self.size:
+            return jax.device_put(np.zeros(shape, self.dtype), device)
         return unstore(shard, self.spec.layout)[tuple(map(slice, shape))]
 
     def full(self) -> Array:
@@ -124,7 +125,7 @@ def reshard_steps(source: TensorSpec, target: TensorSpec) -> list[ReshardStep]:
             *reshard_steps(landing, target),
         ]
     found = []
-    for step in _route(source, target):
+    for step in route(source, target):
         sends = step.sends(source.shape, source.dtype.itemsize, source.sizes)
         found.append(ReshardStep(step.kind, step.axes, sum(send.wire_bytes for send in sends)))
     return found
@@ -165,7 +166,7 @@ def _router(mesh: AnyMesh) -> Router:
     return Router(Cluster.of(mesh, hardware_for(mesh, None)))
 
 
-def _route(source: TensorSpec, target: TensorSpec) -> tuple[Step, ...]:
+def route(source: TensorSpec, target: TensorSpec) -> tuple[Step, ...]:
     ends = (spec.layout.effective(spec.shape, spec.sizes) for spec in (source, target))
     # Priced as if large, so that a small tensor takes the same route, which sends the least.
     return _router(target.mesh).route(source.shape, 1e12, *ends) if all(source.shape) else ()
@@ -196,11 +197,13 @@ def _on_one_mesh(source: TensorSpec, target: TensorSpec, held: Any) -> Callable[
         return (lambda x: x) if held == after else lambda x: jax.device_put(x, after)
     sizes, shape = target.sizes, target.shape
 
+    if not all(shape):
+        empty = np.zeros(stored_shape(shape, target.layout, sizes), target.dtype)
+        return lambda x: jax.device_put(empty, after)
+
     def local(x: Array) -> Array:
         x = unstore(x, source.layout)
-        if not x.size:
-            x = jnp.zeros(target.layout.local_shape(shape, sizes), x.dtype)
-        for step in _route(source, target):
+        for step in route(source, target):
             x = run_step(step, shape, sizes, x)
         return store(x, target.layout)
 

@@ -26,9 +26,13 @@ def narrows(op: Op) -> bool:
     )
 
 
-def _is_weight(value: Value) -> bool:
-    while not value.name and value.producer and value.producer.op.params.get("role") in ROLES:
-        value = value.producer.op.inputs[0]
+def is_weight(value: Value) -> bool:
+    """Whether a value is an argument, or a cast or a layer of one."""
+    while not value.name and value.producer:
+        op = value.producer.op
+        if op.params.get("role") not in ROLES and not narrows(op):
+            break
+        value = op.inputs[0]
     return bool(value.name)
 
 
@@ -54,7 +58,7 @@ def hoist_casts(block: Block) -> None:
         inside = _only_casts(op.blocks[0]) if op.name == "scan" else casts
         for index, (port, _) in enumerate(op.feeds):
             cast, source = port.outputs and inside.get(port.outputs[0]), port.inputs[0]
-            if not cast or port.params["role"] not in ROLES or not _is_weight(source):
+            if not cast or port.params["role"] not in ROLES or not is_weight(source):
                 continue
             (result,) = cast.outputs
             if (source, result.dtype) not in made:

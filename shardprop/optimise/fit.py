@@ -14,6 +14,7 @@ from shardprop.graph.ir import Graph, Op, Use
 from shardprop.memory import Memory
 from shardprop.optimise.problem import Problem, State
 from shardprop.optimise.search import Search
+from shardprop.optimise.thrift import standing_prices
 from shardprop.ordering import order
 from shardprop.propagate import propagate
 from shardprop.routes.route import Router
@@ -25,7 +26,7 @@ _FIRST_PRICE = 0.02  # the whole peak then costs this share of the step
 _GROWTH = 4.0
 _MOST_RISES = 9
 _MOST_SOFT_RISES = 4
-_HALVINGS = 2
+_HALVINGS = 3
 _MOST_FILLS = 10
 
 
@@ -55,30 +56,32 @@ def _reduces_at_once(op: Op, choice: Choice) -> bool:
 
 
 class Optimiser:
+    """Unless asked to `spend` spare memory, it tries to stay near the peak of the plan that
+    propagation gives, which is much like `jax.jit`'s."""
+
     def __init__(
         self,
         graph: Graph,
         catalogue: Catalogue,
         router: Router,
         donated: Collection[int],
+        spend: bool,
         tick: Callable[[], None],
     ) -> None:
-        self.graph, self.router, self.donated = graph, router, donated
+        self.graph, self.router, self.donated, self.spend = graph, router, donated, spend
         self.propagated = propagate(graph, catalogue, {}, _reduces_at_once)
         self.problem = Problem(graph, catalogue, router, self.propagated)
         axes = tuple(axis for axis, size in router.sizes.items() if size > 1)
         self.search = Search(self.problem, axes, tick)
         self.position = {op: index for index, op in enumerate(graph.nodes)}
+        self.thrift = standing_prices(graph, router.cluster, self.position, spend)
+        self._charge(_FREE)
         self.fastest = self._evaluate(self.search.from_scratch(), _FREE)
 
-    def run(self, limit: float | None, spend: bool) -> Outcome:
-        """The cheapest outcome under `limit`, or else the leanest that was found.
-
-        Unless asked to `spend` spare memory, it also tries to stay near the peak of the plan that
-        propagation gives, which is much like `jax.jit`'s.
-        """
+    def run(self, limit: float | None) -> Outcome:
+        """The cheapest outcome under `limit`, or else the leanest that was found."""
         outcome, prices = self.fastest, _FREE
-        if not spend and outcome.memory.peak > _SPARE_BYTES:
+        if not self.spend and outcome.memory.peak > _SPARE_BYTES:
             program = schedule(self.graph, self.propagated, self.router, lambda *_: False)
             usual = _SPARE * Memory(program, self.donated, self.router.sizes).peak + _SPARE_BYTES
             leaner, asked = self._fit(outcome, _FREE, usual, _MOST_SOFT_RISES)
@@ -86,10 +89,13 @@ class Optimiser:
                 outcome, prices = leaner, asked
         return outcome if limit is None else self._fit(outcome, prices, limit, _MOST_RISES)[0]
 
-    def least_limit(self, leanest: Outcome, spend: bool) -> float:
+    def _charge(self, prices: Prices) -> None:
+        self.problem.charge([*self.thrift.items(), *prices.of_tensors.items()])
+
+    def least_limit(self, leanest: Outcome) -> float:
         """A limit that `run` does meet, as near the leanest outcome as was found."""
         limit = leanest.memory.peak * 1.01
-        while (peak := self.run(limit, spend).memory.peak) > limit:
+        while (peak := self.run(limit).memory.peak) > limit:
             limit = max(peak, limit * 1.05)
         return limit
 
@@ -99,12 +105,14 @@ class Optimiser:
         if outcome.memory.peak <= limit:
             return outcome, prices
         fastest = leanest = outcome
-        self.problem.charge({})
+        self._charge(_FREE)
         step = _FIRST_PRICE * self.problem.cost(outcome.state) / outcome.memory.peak
         for _ in range(rises):
             over = outcome
             prices = self._raised(prices, outcome.memory, limit, step)
-            outcome = self._solve([outcome, fastest], prices)
+            self._charge(prices)
+            state = self.search.from_states([outcome.state, fastest.state], passes=1)
+            outcome = self._evaluate(state, prices)
             leanest = min(leanest, outcome, key=lambda each: each.memory.peak)
             if outcome.memory.peak <= limit:
                 return self._relax(outcome, over, prices, limit), prices
@@ -116,7 +124,9 @@ class Optimiser:
         low, high = 1 / _GROWTH**2, 1.0
         for _ in range(_HALVINGS):
             middle = (low * high) ** 0.5
-            outcome = self._solve([fitting, over], prices.scaled(middle))
+            self._charge(lower := prices.scaled(middle))
+            state, _ = self.problem.solve(self.problem.among([fitting.state, over.state]))
+            outcome = self._evaluate(state, lower)
             if outcome.memory.peak <= limit:
                 fitting, high = outcome, middle
             else:
@@ -125,7 +135,7 @@ class Optimiser:
 
     def _fill(self, fitting: Outcome, over: Outcome, prices: Prices, limit: float) -> Outcome:
         """At one price, all savings of equal worth are taken or none. Take as many as fit."""
-        self.problem.charge({})
+        self._charge(_FREE)
         for richer in self.fastest, over:
             for change in self.problem.savings(fitting.state, richer.state)[:_MOST_FILLS]:
                 state = [change.get(number, choice) for number, choice in enumerate(fitting.state)]
@@ -137,11 +147,6 @@ class Optimiser:
         ):
             return outcome
         return fitting
-
-    def _solve(self, starts: list[Outcome], prices: Prices) -> Outcome:
-        self.problem.charge(prices.of_tensors)
-        state = self.search.from_states([each.state for each in starts])
-        return self._evaluate(state, prices)
 
     def _evaluate(self, state: State, prices: Prices) -> Outcome:
         chosen, repeated = self.problem.choices(state), []
@@ -177,7 +182,7 @@ class Optimiser:
                 of_tensors[payer] += share
 
         for buffer in memory.buffers:
-            if (owner := buffer.copy.owner) and owner.index >= len(owner.op.inputs):
+            if (owner := buffer.copy.owner) and not buffer.copy.moved:
                 charge(owner, buffer.first, buffer.last)
         # Moved copies are charged whether or not there is one now, or the next solve would only
         # trade one for another.

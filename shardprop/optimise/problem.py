@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ _LIKENESS = 1e-5  # the weight of a move that would be nice to avoid, but is nev
 
 State = list[Choice]  # by variable
 # Seconds for each byte: of a result as it is made, or of an operand if it has to be moved.
-Prices = Mapping[Use, float]
+Prices = Iterable[tuple[Use, float]]
 
 
 class Edge(NamedTuple):
@@ -81,7 +81,7 @@ class Problem:
     def charge(self, prices: Prices) -> None:
         """Put these prices on memory, in place of any others."""
         self._on_results, self._on_edges = defaultdict(float), defaultdict(float)
-        for use, price in prices.items():
+        for use, price in prices:
             if use.index >= len(use.op.inputs):
                 self._on_results[self.variable[use.op], use.index] += price
             elif use in self._edge_into:

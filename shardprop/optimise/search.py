@@ -33,13 +33,13 @@ class Search:
             )
         return self.from_states(starts)
 
-    def from_states(self, states: Sequence[State]) -> State:
+    def from_states(self, states: Sequence[State], passes: int = _MOST_PASSES) -> State:
         if self.exact:
             return self._sweep(states[0], [Move(self.axes)])
         state, cost = self.problem.solve(self.problem.among(states))
         moves = self.pairs + self.singles
         idle = 0
-        for move in moves * _MOST_PASSES:
+        for move in moves * passes:
             self.tick()
             found, cheaper = self.problem.solve(self.problem.around(state, move))
             idle = 1 if cheaper < cost * (1 - _GAIN) else idle + 1

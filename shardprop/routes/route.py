@@ -150,7 +150,9 @@ class Router:
     def _price(self, shape: Shape, step: Step) -> tuple[float, float]:
         copy = self.cluster.hardware.compute_seconds(0, self._share(shape, step.target))
         if step.kind in ("slice", "mask"):
-            return 0.0, copy / 4  # usually fused into whatever reads it
+            # A mask puts off a reduction, which could else have shared an earlier launch.
+            delay = _MERGED / 8 * self.cluster.hardware.latency * (step.kind == "mask")
+            return delay, copy / 4  # usually fused into whatever reads it
         latency, bandwidth = self.cluster.rates(step.kind, step.axes)
         if step.kind == "permute":
             rounds, share = _exchange_estimate(shape, step.source, step.target, self.sizes)

@@ -1,0 +1,59 @@
+"""Real-size Llamas, compiled for H100 clusters and never run. Needs `jax[cuda13]`, but no GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import jax
+
+import shardprop as sp
+from benchmarks.measure import Table, with_mean
+from benchmarks.workloads import h100, scale
+from benchmarks.workloads.case import CASES
+from shardprop.hardware import Cluster, Send
+
+
+def clusters() -> Iterator[Table]:
+    for auto in False, True:
+        names = [name for name, build in CASES.items() if build.__module__ == scale.__name__]
+        setting = (
+            "the state left to the planner, in 64 GiB" if auto else "its layouts, in 1.15x its peak"
+        )
+        title = (
+            f"Compiled for H100s, with modelled times, beside hand-placed constraints: {setting}"
+        )
+        yield Table(
+            title,
+            with_mean([_compare(name, auto) for name in names], "hand's link time"),
+            "hand's link time",
+        )
+
+
+def _compare(name: str, auto: bool) -> dict[str, object]:
+    case = CASES[name]()
+    mesh = case.device_mesh(h100.devices(math.prod(case.mesh.values())))
+    options, cluster = case.jit_options(mesh), Cluster.of(mesh, sp.Hardware.preset("h100"))
+    hand = sp.audit(jax.jit(case.by_hand(mesh), **options).lower(*case.args).compile())
+    if auto:
+        options = {"in_shardings": (sp.AUTO, options["in_shardings"][1]), "donate_argnums": 0}
+    limit = 64 * 2**30 if auto else int(1.15 * hand.peak_bytes)
+    step = sp.jit(case.fn, mesh=mesh, hardware="h100", memory_limit=limit, **options)
+    plan, ours = step.plan(*case.args), sp.audit(step.lower(*case.args).compile())
+    link = [
+        sum(
+            cluster.seconds(Send(c.kind, c.axes, c.wire_bytes, times=c.trips))
+            for c in cost.collectives
+        )
+        for cost in (hand, ours)
+    ]
+    return {
+        "case": name,
+        "hand's link time": link[0] / link[1],
+        "sent GiB": ours.wire_bytes / 2**30,
+        "hand's GiB": hand.wire_bytes / 2**30,
+        "peak GiB": ours.peak_bytes / 2**30,
+        "limit GiB": limit / 2**30,
+        "predicted / sent": plan.wire_bytes / ours.wire_bytes,
+        "predicted / peak": plan.peak_bytes / ours.peak_bytes,
+    }
