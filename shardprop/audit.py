@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from shardprop.errors import ShardingError
+from shardprop.graph.origin import is_library
 from shardprop.hardware import Send
 from shardprop.layout import Axes, Sizes
 from shardprop.plan import Collective
@@ -159,11 +160,17 @@ class _Reader:
         return dict(line.split(" ", 1) for line in section.splitlines())
 
     def _source(self, attributes: str) -> str:
-        if not (frame := re.search(r"stack_frame_id=(\d+)", attributes)):
-            return ""
-        place = re.findall(r"\d+", self._table("StackFrames")[frame[1]])[0]
-        file, _, line, *_ = re.findall(r"\d+", self._table("FileLocations")[place])
-        return f"{self._table('FileNames')[file][1:-1]}:{line}"
+        """The innermost of the user's own lines, or else the innermost of any."""
+        frames, places = self._table("StackFrames"), []
+        frame = "".join(re.findall(r"stack_frame_id=(\d+)", attributes)[:1])
+        while frame in frames:
+            place, parent = _ints(frames[frame])
+            file, _, line, *_ = _ints(self._table("FileLocations")[str(place)])
+            places.append(f"{self._table('FileNames')[str(file)][1:-1]}:{line}")
+            frame = str(parent - 1)  # the text numbers parents from 2
+        return next(
+            (place for place in places if not is_library(place)), places[0] if places else ""
+        )
 
 
 def _ints(text: str) -> list[int]:

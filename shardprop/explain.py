@@ -27,6 +27,10 @@ _OPERATIONS = {
     "add_any": "sum of gradients",
 }
 _PORTS = {
+    "kept": "next reader",
+    "constant": "loop",
+    "predicate": "loop or branch",
+    "branch": "branch",
     "boundary": "result",
     "carry": "loop",
     "scanned": "scan",
@@ -182,5 +186,5 @@ class Explainer:
 
 def _noun(op: Op) -> str:
     if op.name == "port":
-        return _PORTS.get(op.params["role"], "loop or branch")
+        return _PORTS[op.params["role"]]
     return _OPERATIONS.get(op.name, op.name)

@@ -127,7 +127,7 @@ def hardware_for(mesh: Mesh | AbstractMesh, given: Hardware | str | None) -> Har
 
 
 class Send(NamedTuple):
-    """One collective. Halos have an `identity`: equal ones of one value run only once."""
+    """One collective. A halo has an `identity`: the operands it reads, then what it sends of them."""
 
     kind: str
     axes: Axes

@@ -86,10 +86,12 @@ def tally(program: Program, cluster: Cluster) -> Tally:
         elif task.bodies:
             _add_region(total, task, cluster)
         for send in sends:
-            key = (*task.inputs, send.identity)
-            if send.identity is None or key not in seen:  # XLA runs identical collectives once
+            if send.identity:  # XLA runs identical collectives once
+                key = *(task.inputs[index] for index in send.identity[0]), send.identity[1:]
+                if key in seen:
+                    continue
                 seen.add(key)
-                total.launches.append(Launch(task, send._replace(times=1), send.times))
+            total.launches.append(Launch(task, send._replace(times=1), send.times))
     return total
 
 

@@ -35,7 +35,7 @@ class ViT(nn.Module):
         token = self.param("token", nn.initializers.normal(), (1, 1, 128))
         x = jnp.concatenate([jnp.tile(token, (len(x), 1, 1)), x], 1)
         for _ in range(2):
-            x += nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x))
+            x += nn.MultiHeadDotProductAttention(4, use_bias=False)(nn.LayerNorm()(x))
             x += nn.Dense(128, name=f"down{_}")(
                 nn.gelu(nn.Dense(512, name=f"up{_}")(nn.LayerNorm()(x)))
             )

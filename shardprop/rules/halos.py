@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,11 +56,23 @@ class Reach(NamedTuple):
         return (self.first + self.lead) // self.dilation + index * (self.step // self.dilation)
 
 
-def exchange_sends(exchange: Exchange, shape: Sequence[int], itemsize: int, key: Any) -> list[Send]:
-    """An exchange's collectives, on operands of `shape`. `key` tells its operands apart."""
+def exchange_sends(
+    exchange: Exchange,
+    shape: Sequence[int],
+    itemsize: int,
+    operands: Iterable[int],
+    *history: Reach,
+) -> list[Send]:
+    """An exchange's collectives, on operands of `shape` that have been widened by `history`."""
     across = itemsize * math.prod(n for d, n in enumerate(shape) if d not in exchange.dims)
+    read = tuple(operands)
     return [
-        Send("permute", exchange.axes, across * math.prod(r.size), (key, exchange.identity(r)))
+        Send(
+            "permute",
+            exchange.axes,
+            across * math.prod(r.size),
+            (read, history, exchange.identity(r)),
+        )
         for r in exchange.remote()
     ]
 
@@ -84,7 +96,7 @@ class Halos:
         shape, sends = list(self.shard.shapes[self.operand]), []
         itemsize = self.shard.op.inputs[self.operand].itemsize
         for done, (reach, exchange) in enumerate(zip(self.reaches, self.exchanges)):
-            sends += exchange_sends(exchange, shape, itemsize, (self.operand, *self.reaches[:done]))
+            sends += exchange_sends(exchange, shape, itemsize, [self.operand], *self.reaches[:done])
             shape[reach.dim] = reach.elements
         return sends
 

@@ -57,7 +57,10 @@ def _join_sends(shard: Shard) -> list[Send]:
     if not shard.axes(shard.params["dim"]):
         return []
     shape, itemsize = shard.shapes[0], shard.op.inputs[0].itemsize
-    return [s for each in _exchanges(shard) for s in exchange_sends(each, shape, itemsize, (0,))]
+    operands = [i for i, value in enumerate(shard.op.inputs) if value.shape]
+    return [
+        s for each in _exchanges(shard) for s in exchange_sends(each, shape, itemsize, operands)
+    ]
 
 
 def _local_join(shard: Shard, *operands: Array) -> list[Array]:

@@ -1,0 +1,102 @@
+"""A memory limit holds in what XLA compiles, not only in the model."""
+
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import P, lax
+from jax.sharding import AbstractMesh
+
+import shardprop as sp
+from shardprop import executable
+from tests.helpers import counting, draw, struct
+
+LAYERS, BATCH = [draw(6, 256, 256, seed=seed) / 16 for seed in range(3)], draw(2048, 256)
+
+
+def gradient(layers, x):
+    def loss(layers):
+        @jax.checkpoint
+        def block(h, ws):
+            return h + jnp.tanh(jnp.tanh(h @ ws[0]) @ ws[1]) @ ws[2], None
+
+        return (lax.scan(block, x, layers)[0] ** 2).mean()
+
+    return jax.grad(loss)(layers)
+
+
+def limited(mesh, limit):
+    return sp.jit(gradient, mesh=mesh, in_shardings=(P(None, "x"), P("x")), memory_limit=limit)
+
+
+def test_lower_limits_fit_and_send_more_down_to_a_refusal(cpu_mesh):
+    mesh, want, sent = cpu_mesh(x=8), jax.jit(gradient)(LAYERS, BATCH), []
+    with pytest.raises(sp.MemoryLimitError, match="largest values at the peak.*\n.*f32"):
+        for megabytes in 16, 11, 9, 7.5, 6, 5, 4, 3, 2:
+            step = limited(mesh, int(megabytes * 2**20))
+            sp.testing.assert_matches(step(LAYERS, BATCH), want)
+            compiled = sp.audit(step.lower(LAYERS, BATCH).compile())
+            assert compiled.peak_bytes <= megabytes * 2**20
+            sent.append(compiled.wire_bytes)
+    assert sent == sorted(sent) and len(set(sent)) >= 3
+
+
+def test_the_refusal_names_a_limit_that_works():
+    mesh = AbstractMesh((8,), ("x",))
+    with pytest.raises(sp.MemoryLimitError, match="layers/0") as caught:
+        limited(mesh, "100KiB").plan(LAYERS, BATCH[:8])
+    least = int(re.search(r"found to work is (\d+) bytes", str(caught.value))[1])
+    assert 0.8 * least < limited(mesh, least).plan(LAYERS, BATCH[:8]).peak_bytes <= least
+
+
+def test_the_first_call_plans_the_interior_again_if_xla_needs_more(cpu_mesh):
+    step, true_peak = limited(cpu_mesh(x=8), "16MiB"), executable.peak_bytes
+    before = step.plan(LAYERS, BATCH)
+    with (
+        mock.patch.object(executable, "peak_bytes", lambda c: true_peak(c) + 8 * 2**20),
+        counting("gradient") as counts,
+    ):
+        sp.testing.assert_matches(
+            step(LAYERS, BATCH), jax.jit(lambda *args: gradient(*args))(LAYERS, BATCH)
+        )
+    after = step.plan(LAYERS, BATCH)
+    assert after.peak_bytes < before.peak_bytes and after.wire_bytes > before.wire_bytes
+    assert (after.in_shardings, after.out_shardings) == (before.in_shardings, before.out_shardings)
+    assert counts["compilations"] == counts["plans"] + 1
+
+
+def test_a_program_over_the_limit_never_runs(cpu_mesh):
+    ran, x = [], jax.device_put(BATCH, jax.NamedSharding(cpu_mesh(x=8), P("x")))
+    step = sp.jit(
+        lambda x: jax.debug.callback(lambda: ran.append(1)) or x + 1,
+        memory_limit="1MiB",
+        donate_argnums=0,
+    )
+    with mock.patch.object(executable, "peak_bytes", lambda _: 2**21):
+        for _ in range(2):
+            with pytest.raises(sp.MemoryLimitError, match="compiles to a peak of 2.00 MiB"):
+                step(x)
+    assert not ran and not x.is_deleted()
+
+
+@pytest.mark.parametrize(
+    ("hardware", "limit"), [("cpu", None), ("h100", 60 * 10**9), ("tpu-v5e", 16 * 2**30)]
+)
+def test_default_limits(hardware, limit):
+    planned = sp.jit(jnp.exp, mesh=AbstractMesh((4,), ("x",)), hardware=hardware)
+    assert planned.plan(struct(8)).memory_limit == limit
+
+
+def test_donation_and_rematerialisation_lower_the_modelled_peak():
+    def peak(fn, *shapes, **options):
+        return sp.jit(fn, mesh=AbstractMesh((1,), ("x",)), **options).plan(*shapes).peak_bytes
+
+    assert (peak(jnp.exp, struct(1024)), peak(jnp.exp, struct(1024), donate_argnums=0)) == (
+        8192,
+        4096,
+    )
+    with mock.patch.object(jax, "checkpoint", lambda fn: fn):
+        stored = peak(lambda *args: gradient(*args), LAYERS, BATCH)
+    assert peak(gradient, LAYERS, BATCH) < 0.7 * stored

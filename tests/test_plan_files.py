@@ -1,0 +1,177 @@
+"""Saving, loading and replaying plans."""
+
+import inspect
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import P
+
+import shardprop as sp
+from shardprop import record
+from tests import planned as module
+from tests.helpers import counting
+from tests.planned import BATCH, STATE, planned, step
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return planned().plan(STATE, BATCH)
+
+
+@pytest.fixture
+def saved(plan, tmp_path):
+    plan.save(tmp_path / "plan.json")
+    return tmp_path / "plan.json"
+
+
+def specs(shardings):
+    return jax.tree.map(lambda sharding: sharding.spec, shardings)
+
+
+def test_a_file_holds_the_whole_plan(plan, saved):
+    loaded = sp.Plan.load(saved)
+    assert (str(loaded), loaded.program(), loaded.diff(plan)) == (str(plan), plan.program(), "")
+    assert loaded.collectives == plan.collectives
+    assert specs((loaded.in_shardings, loaded.out_shardings)) == specs(
+        (plan.in_shardings, plan.out_shardings)
+    )
+    loaded.save(saved.with_name("again.json"))
+    assert saved.with_name("again.json").read_text() == saved.read_text()
+
+
+@pytest.mark.parametrize("options", [{}, {"in_shardings": None}])
+def test_a_loaded_plan_gives_the_same_program_without_solving(saved, options):
+    want = planned().lower(STATE, BATCH).as_text()
+    with counting("") as counts:
+        replayed = planned(plan=sp.Plan.load(saved), **options)
+        assert replayed.lower(STATE, BATCH).as_text() == want
+        sp.testing.assert_matches(replayed(STATE, BATCH), jax.jit(step)(STATE, BATCH))
+    assert counts["plans"] == 0
+
+
+def test_repeated_moves_are_replayed(tmp_path):
+    def loss(ws, x):
+        for w in ws:
+            x = jnp.tanh(x @ w)
+        return x.sum()
+
+    gradient = jax.grad(loss)
+    args = [jnp.ones((256, 256)) / 256] * 8, jnp.ones((2048, 256))
+    options = {"mesh": sp.cpu_mesh(x=8), "in_shardings": P("x")}
+    lean = sp.jit(gradient, **options, memory_limit="4.4MiB")
+    assert any(op.repeated for op in lean.plan(*args).details.operations)
+    lean.plan(*args).save(tmp_path / "plan.json")
+    replayed = sp.jit(gradient, **options, plan=tmp_path / "plan.json")
+    assert replayed.lower(*args).as_text() == lean.lower(*args).as_text()
+    sp.testing.assert_matches(replayed(*args), gradient(*args))
+
+
+def edited_step(tmp_path, old="", new=""):
+    """The step, from another folder and other lines."""
+    source = "\n" * 50 + inspect.getsource(step).replace(old, new)
+    namespace = dict(vars(module))
+    exec(compile(source, str(tmp_path / "moved.py"), "exec"), namespace)
+    return namespace["step"]
+
+
+def test_moving_the_code_does_not_make_it_stale(plan, saved, tmp_path):
+    moved = planned(edited_step(tmp_path), plan=saved).plan(STATE, BATCH)
+    assert moved.diff(plan) == "" and "moved.py" in moved.collectives[0].source
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"batch": BATCH[:256]}, r"argument x was f32\[512, 64\], and is now x, f32\[256, 64\]"),
+        ({"state": {**STATE, "bigger": BATCH}}, "state/layers/0/down was .* is now state/bigger"),
+        ({"mesh": {"data": 4, "model": 2}}, "for the mesh {'data': 2, 'model': 4}"),
+        (
+            {"pins": (None, P("model"))},
+            r"x was f32\[512@data,64\], and is now pinned to f32\[512@model,64\]",
+        ),
+        ({"edit": ("tanh", "sin")}, "it has tanh .* where the function has sin .*moved.py"),
+        ({"edit": ("0.1", "0.2")}, "other constants"),
+    ],
+)
+def test_a_stale_plan_is_refused_with_what_differs(saved, tmp_path, change, message):
+    mesh = sp.cpu_mesh(**change.get("mesh", {"data": 2, "model": 4}))
+    fn = planned(
+        edited_step(tmp_path, *change.get("edit", ())),
+        plan=saved,
+        mesh=mesh,
+        in_shardings=change.get("pins"),
+    )
+    with pytest.raises(sp.ShardingError, match=f"stale: .*{message}"):
+        fn(change.get("state", STATE), change.get("batch", BATCH))
+
+
+def test_under_other_versions_only_the_boundary_is_kept(plan, saved):
+    with (
+        mock.patch.object(record, "VERSION", "9.9"),
+        pytest.warns(UserWarning, match="planned again"),
+        counting("") as counts,
+    ):
+        again = planned(plan=saved, in_shardings=None).plan(STATE, BATCH)
+    assert counts["plans"] == 1 and again.in_shardings == plan.in_shardings
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[: len(text) // 2], "truncated"),
+        (lambda text: "", "truncated"),
+        (lambda text: text.replace('["data"]', '["model"]', 1), "edited after it was saved"),
+        (
+            lambda text: text.replace('"shardprop_plan": 1', '"shardprop_plan": 2'),
+            "version 2.*Upgrade",
+        ),
+        (lambda text: "[1, 2]", "not a shardprop plan"),
+    ],
+)
+def test_a_damaged_file_gets_a_clear_error(saved, damage, message):
+    saved.write_text(damage(saved.read_text()))
+    with pytest.raises(sp.ShardingError, match=message):
+        sp.Plan.load(saved)
+
+
+def test_a_file_saved_again_by_an_editor_loads(plan, saved):
+    text = json.dumps(json.loads(saved.read_text()), indent="\t", sort_keys=True).replace(
+        ".0,", ","
+    )
+    saved.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert sp.Plan.load(saved).diff(plan) == ""
+
+
+def test_a_failed_save_leaves_the_old_file(plan, saved):
+    saved.write_text("old")
+    with (
+        mock.patch.object(os, "fsync", side_effect=OSError(28, "No space")),
+        pytest.raises(OSError, match="plan.json"),
+    ):
+        plan.save(saved)
+    assert saved.read_text() == "old" and list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.filterwarnings("ignore:The plan for")
+def test_a_version_1_file_opens_whole():
+    """Every later release must pass this, with the file unchanged."""
+    old = sp.Plan.load(Path(__file__).with_name("data") / "plan_v1.json")
+    stored = json.loads(Path(__file__).with_name("data").joinpath("plan_v1.json").read_text())
+    assert (old.wire_bytes, old.peak_bytes, old.flops) == (
+        stored["wire_bytes"],
+        stored["peak_bytes"],
+        stored["flops"],
+    )
+    assert (
+        len(old.details.operations) == len(stored["operations"])
+        and "state/big" in str(old)
+        and old.to_html()
+    )
+    replayed = planned(plan=old, in_shardings=None)
+    assert replayed.plan(STATE, BATCH).in_shardings[0]["layers"][0]["up"].spec == P("data", "model")
+    sp.testing.assert_matches(replayed(STATE, BATCH), jax.jit(step)(STATE, BATCH))
