@@ -79,7 +79,8 @@ def audit(compiled: jax.stages.Compiled) -> Audit:
     """The collectives, traffic, flops and peak of any compiled JAX program, for CPU or GPU."""
     if not isinstance(compiled, jax.stages.Compiled):
         raise ShardingError(
-            f"audit takes a compiled program, not a {type(compiled).__name__}. Pass f.lower(*args).compile()."
+            f"audit takes a compiled program, not a {type(compiled).__name__}. Pass "
+            "f.lower(*args).compile()."
         )
     reader = _Reader(compiled)
     found = reader.read(reader.entry)

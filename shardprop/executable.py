@@ -1,4 +1,4 @@
-"""A planned function behind `jax.jit`: its boundary shardings, and the checks before it first runs."""
+"""A planned function behind `jax.jit`: its shardings, and the checks before it first runs."""
 
 from __future__ import annotations
 
@@ -172,7 +172,7 @@ class Executable:
         return self.traced.in_tree.unflatten(placed)
 
     def structs(self, leaves: Sequence[Any], placed: Sequence[int]) -> Any:
-        """Stand-ins for the arguments, with the planned shardings on those that will be `placed`."""
+        """Stand-ins for the arguments, with planned shardings on those that will be `placed`."""
         found, chosen = list(leaves), set(placed)
         for index, (kind, spec, sharding) in enumerate(
             zip(self.traced.types, self.specs[0], self.ins)
@@ -194,26 +194,28 @@ class Executable:
             for task in outcome.program.walk()
         ]
         types = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in plan.arguments)
+        devices = _short([device.id for device in self.mesh.devices.flat])
+        decisions = _short([steps, plan.arguments, plan.results])
         return {
-            "mesh": f"{plan.mesh} of devices {_short([device.id for device in self.mesh.devices.flat])}",
-            "arguments": types
-            if len(types) < 200
-            else f"{len(plan.arguments)} of types {_short(types)}",
+            "mesh": f"{plan.mesh} of devices {devices}",
+            "arguments": types if len(types) < 200 else f"{len(plan.arguments)} of {_short(types)}",
             "program": f"{plan.function} {digest(self.planned.graph, contents=True)}",
-            "plan": f"{_short([steps, plan.arguments, plan.results])}, sending {show_bytes(plan.wire_bytes)}",
+            "plan": f"{decisions}, sending {show_bytes(plan.wire_bytes)}",
         }
 
     def check_runnable(self) -> None:
         if not isinstance(self.mesh, Mesh):
             raise ShardingError(
-                f"{self.traced.name} is planned for an AbstractMesh, which cannot run. Use .plan or "
-                ".lower, or give a Mesh of devices."
+                f"{self.traced.name} is planned for an AbstractMesh, which cannot run. Use .plan "
+                "or .lower, or give a Mesh of devices."
             )
 
     def keep_limit(self, leaves: Sequence[Any]) -> None:
         """Hold XLA's own figure against the limit, and plan the interior tighter until it fits."""
         limit = self.planned.request.limit
-        for replans in range(_MOST_REPLANS + 1) if limit is not None else ():
+        if limit is None:
+            return
+        for replans in range(_MOST_REPLANS + 1):
             actual = peak_bytes(
                 self.call.lower(*self.structs(leaves, self.misplaced(leaves))).compile()
             )
@@ -228,9 +230,10 @@ class Executable:
                 )
             except MemoryLimitError:
                 raise MemoryLimitError(
-                    f"{request.name} compiles to a peak of {show_bytes(actual)} a device, over the limit of "
-                    f"{show_bytes(limit)}, and no tighter plan was found for its arguments' layouts. The "
-                    f"smallest limit found to work is {actual} bytes. {self.planned.recorder().memory_advice()}"
+                    f"{request.name} compiles to a peak of {show_bytes(actual)} a device, over "
+                    f"the limit of {show_bytes(limit)}, and no tighter plan was found for its "
+                    f"arguments' layouts. The smallest limit found to work is {actual} bytes. "
+                    f"{self.planned.recorder().memory_advice()}"
                 ) from None
 
 

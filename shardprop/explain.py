@@ -115,7 +115,8 @@ class Explainer:
                     )
                 return (
                     pinned.origin.source(),
-                    f"the constraint here pins {what} to {spec}, but the {_noun(reader.op)} needs it {needs}",
+                    f"the constraint here pins {what} to {spec}, but the {_noun(reader.op)} needs "
+                    f"it {needs}",
                 )
         if reader.op in self.result_paths:
             return self.source(
@@ -176,8 +177,8 @@ class Explainer:
                 named = next((t for t in operands if self.name(op.inputs[t])), operands[0])
                 what = self._subject(op.inputs[named], choice.layouts[named])
                 kind = {"gather": "indexed", "reduce_sum": "summed"}.get(op.name, "contracted")
-                reason = f"{what} is split on its {kind} dimension, so the {_noun(op)} is summed over {over}"
-                return op.origin.source(), reason
+                effect = f"the {_noun(op)} must be added up over {over}"
+                return op.origin.source(), f"{what} is split on its {kind} dimension, so {effect}"
             if factor and not factor.places:
                 pending += [each for each in reversed(op.inputs) if each not in seen]
                 seen.update(op.inputs)

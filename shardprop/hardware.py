@@ -127,7 +127,7 @@ def hardware_for(mesh: Mesh | AbstractMesh, given: Hardware | str | None) -> Har
 
 
 class Send(NamedTuple):
-    """One collective. A halo has an `identity`: the operands it reads, then what it sends of them."""
+    """One collective. A halo has an `identity`: the operands it reads, and what it sends."""
 
     kind: str
     axes: Axes

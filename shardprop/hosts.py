@@ -47,8 +47,9 @@ def _collect(key: str, members: tuple[int, ...]) -> dict[int, Any]:
             )
         except jax.errors.JaxRuntimeError as failure:
             raise ShardingError(
-                f"Process {process} did not reach this sp.jit function within {seconds:g} s. Every process "
-                f"must call the same functions in the same order. If it is only slow, raise {_TIMEOUT}."
+                f"Process {process} did not reach this sp.jit function within {seconds:g} s. "
+                "Every process must call the same functions in the same order. If it is only "
+                f"slow, raise {_TIMEOUT}."
             ) from failure
         found[process] = json.loads(text)
     return found
@@ -85,7 +86,8 @@ def agree(mesh: AnyMesh, describe: Callable[[], dict[str, str]]) -> None:
             raise ShardingError(f"Process {process} could not plan this call: {theirs['failure']}")
         if fact := next((fact for fact in facts if facts[fact] != theirs.get(fact)), None):
             raise ShardingError(
-                f"The processes disagree on the {fact}: process {jax.process_index()} has {facts[fact]}, and "
-                f"process {process} has {theirs.get(fact)}. All must pass the same shapes, options and "
-                "constants to the same function; pass what differs as a sharded argument."
+                f"The processes disagree on the {fact}: process {jax.process_index()} has "
+                f"{facts[fact]}, and process {process} has {theirs.get(fact)}. All must pass the "
+                "same shapes, options and constants to the same function; pass what differs as a "
+                "sharded argument."
             )

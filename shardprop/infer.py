@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from shardprop.choices import Catalogue, Choice
-from shardprop.classes import DimClasses
+from shardprop.classes import Dim, DimClasses
 from shardprop.errors import ShardingError
 from shardprop.graph.build import End, build_graph
 from shardprop.graph.ir import Graph, Op, Value
@@ -85,7 +85,7 @@ def _infer(
 
 def _runs_locally(graph: Graph, catalogue: Catalogue) -> Allowed:
     """A dimension that any reader must have whole stays whole wherever it is carried to."""
-    classes, blocked = DimClasses(graph, catalogue), set()
+    classes, blocked = DimClasses(graph, catalogue), set[Dim]()
     for op in graph.nodes:
         factors = catalogue.of[op].rule.factors.values()
         local = {

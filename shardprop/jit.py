@@ -285,7 +285,8 @@ def _hashable(form: Form | None) -> Form | None:
             hash(value)
         except TypeError:
             raise ValueError(
-                f"Non-hashable static arguments are not supported: argument {slot!r} is a {kind.__name__}. "
-                "Pass a hashable value, such as a tuple, or make the argument dynamic."
+                f"Non-hashable static arguments are not supported: argument {slot!r} is a "
+                f"{kind.__name__}. Pass a hashable value, such as a tuple, or make the argument "
+                "dynamic."
             ) from None
     return form

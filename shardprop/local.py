@@ -43,19 +43,19 @@ def local(notation: str, summed: str = "") -> Callable[[Callable[..., Any]], Cal
             leaves, tree = jax.tree.flatten(args)
 
             def whole(*operands: Any) -> Any:
-                return fn(*tree.unflatten(operands), **kwargs)
+                return fn(*jax.tree.unflatten(tree, operands), **kwargs)
 
             closed, shapes = jax.make_jaxpr(whole, return_shape=True)(*leaves)
             if any(isinstance(const, jax.core.Tracer) for const in closed.consts):
                 raise ShardingError(
-                    f"sp.local({notation!r}): the function closes over a traced value. Pass it as a "
-                    "positional argument, with an entry in the notation."
+                    f"sp.local({notation!r}): the function closes over a traced value. Pass it as "
+                    "a positional argument, with an entry in the notation."
                 )
             dims = parse_dims(
                 notation, [jnp.shape(x) for x in leaves], [a.shape for a in closed.out_avals]
             )
             results = _bind(lambda *xs: jax.tree.leaves(whole(*xs)), leaves, dims, summed.split())
-            return jax.tree.structure(shapes).unflatten(results)
+            return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
         return call
 

@@ -53,9 +53,9 @@ class Memory:
         for buffer in arguments + results:
             buffer.last = len(self.ops) - 1
         changes = np.zeros(len(self.ops) + 1, np.int64)
-        sizes = np.array([buffer.bytes for buffer in self.buffers], np.int64)
-        np.add.at(changes, [buffer.first for buffer in self.buffers], sizes)
-        np.add.at(changes, [buffer.last + 1 for buffer in self.buffers], -sizes)
+        amounts = np.array([buffer.bytes for buffer in self.buffers], np.int64)
+        np.add.at(changes, [buffer.first for buffer in self.buffers], amounts)
+        np.add.at(changes, [buffer.last + 1 for buffer in self.buffers], -amounts)
         self.profile = changes.cumsum()[:-1]
         self.peak = int(self.profile.max())
 

@@ -57,8 +57,8 @@ def check_mesh(mesh: Any) -> AnyMesh:
         )
     if (count := sum(size > 1 for size in mesh.axis_sizes)) > _MOST_AXES:
         raise ShardingError(
-            f"The mesh {dict(mesh.shape)} has {count} axes of several devices, and the planner takes "
-            f"at most {_MOST_AXES}. Merge axes that have the same links."
+            f"The mesh {dict(mesh.shape)} has {count} axes of several devices, and the planner "
+            f"takes at most {_MOST_AXES}. Merge axes that have the same links."
         )
     return mesh
 

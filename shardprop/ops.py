@@ -1,4 +1,4 @@
-"""Paddle's `mul` and `split`, as plain JAX functions: they differentiate and shard like any other."""
+"""Paddle's `mul` and `split`, as plain JAX functions that differentiate and shard as usual."""
 
 from __future__ import annotations
 

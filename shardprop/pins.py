@@ -45,8 +45,9 @@ class ByPath:
         for pattern, matched in hits.items():
             if not any(matched):
                 raise ShardingError(
-                    f"by_path: {pattern.pattern!r} matches no leaf of {root or 'the arguments'}. Correct or "
-                    f"remove it. The paths are {', '.join(paths[:12])}{', ...' * (len(paths) > 12)}."
+                    f"by_path: {pattern.pattern!r} matches no leaf of {root or 'the arguments'}. "
+                    "Correct or remove it. The paths are "
+                    f"{', '.join(paths[:12])}{', ...' * (len(paths) > 12)}."
                 )
         return [
             next((s for p, s in self.specs.items() if hits[p][i]), AUTO) for i in range(len(paths))
@@ -112,7 +113,8 @@ def pin_of(entry: Any, shape: Shape, mesh: AnyMesh, where: str) -> Pin | None:
         return None
     if not isinstance(entry, PartitionSpec | NamedSharding | TensorSpec):
         raise ShardingError(
-            f"{where}: {entry!r} is not a layout. Give a PartitionSpec, a NamedSharding, sp.AUTO or None."
+            f"{where}: {entry!r} is not a layout. Give a PartitionSpec, a NamedSharding, sp.AUTO "
+            "or None."
         )
     if not isinstance(entry, PartitionSpec) and not same_devices(entry.mesh, mesh):
         raise ShardingError(
@@ -123,4 +125,5 @@ def pin_of(entry: Any, shape: Shape, mesh: AnyMesh, where: str) -> Pin | None:
         if entry.shape != shape:
             raise ShardingError(f"{where}: {entry} does not have the value's shape, {list(shape)}.")
         return Pin(entry.layout)
-    return Pin.parse(getattr(entry, "spec", entry), shape, Sizes(mesh.shape), where)
+    spec = entry.spec if isinstance(entry, NamedSharding) else entry
+    return Pin.parse(spec, shape, Sizes(mesh.shape), where)

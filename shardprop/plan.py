@@ -14,7 +14,7 @@ from shardprop.layout import Axes, Layout, Shape, Sizes
 
 
 class Tensor(NamedTuple):
-    """A value in a layout. `name` is its path, if it is an argument or a result or made from one."""
+    """A value in a layout. `name` is the path of the argument or result that it is, or is from."""
 
     name: str
     shape: Shape

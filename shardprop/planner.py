@@ -89,9 +89,10 @@ class Planned:
             )
             if request.saved.versions != versions():
                 warnings.warn(
-                    f"The plan for {request.name} was saved under {request.saved.versions}, and this is "
-                    f"{versions()}, which may trace differently. Its argument and result layouts are "
-                    "kept, and the rest is planned again. Save the plan again to pin it all.",
+                    f"The plan for {request.name} was saved under {request.saved.versions}, and "
+                    f"this is {versions()}, which may trace differently. Its argument and result "
+                    "layouts are kept, and the rest is planned again. Save the plan again to pin "
+                    "it all.",
                     stacklevel=2,
                 )
                 request = request.with_boundary(request.saved)
@@ -130,8 +131,8 @@ class Planned:
         assert self.request.limit is not None
         least = int(works * 1.001) + 1
         return MemoryLimitError(
-            f"No plan for {self.request.name} fits in {show_bytes(self.request.limit)} a device. The "
-            f"smallest limit found to work is {least} bytes ({show_bytes(least)}). "
+            f"No plan for {self.request.name} fits in {show_bytes(self.request.limit)} a device. "
+            f"The smallest limit found to work is {least} bytes ({show_bytes(least)}). "
             + self.recorder(outcome).memory_advice()
         )
 
@@ -177,8 +178,8 @@ def _graph(request: Request, captured: Mapping[int, End]) -> Graph:
         count = len(graph.nodes)
     if count > MOST_NODES:
         raise ShardingError(
-            f"{request.name} has {count:,} operations, and the planner takes at most {MOST_NODES:,}. "
-            "Turn its Python loops into lax.scan."
+            f"{request.name} has {count:,} operations, and the planner takes at most "
+            f"{MOST_NODES:,}. Turn its Python loops into lax.scan."
         )
     return graph
 

@@ -22,7 +22,8 @@ from shardprop.schedule import schedule
 
 def _stale(plan: Plan, difference: str) -> ShardingError:
     return ShardingError(
-        f"The plan saved for {plan.function} is stale: {difference}. Plan again without plan=, and save that."
+        f"The plan saved for {plan.function} is stale: {difference}. Plan again without plan=, "
+        "and save that."
     )
 
 
@@ -61,15 +62,16 @@ def _check_ends(
                 for x in (Layout(tuple(dims), wanted.partial), tensor.layout)
             ]
             if ends_as[0] != ends_as[1]:
-                shown = wanted.show(value.shape, tensor.dtype)
+                asked = wanted.show(value.shape, tensor.dtype)
                 raise _stale(
-                    plan, f"the {kind} {end.path} was {tensor.type}, and is now pinned to {shown}"
+                    plan, f"the {kind} {end.path} was {tensor.type}, and is now pinned to {asked}"
                 )
     if len(saved) != len(ends):
         extra = saved[len(ends)].name if len(saved) > len(ends) else ends[len(saved)].path
         raise _stale(
             plan,
-            f"it has {len(saved)} {kind}s, and the function has {len(ends)}; they differ from {extra} on",
+            f"it has {len(saved)} {kind}s, and the function has {len(ends)}; they differ from "
+            f"{extra} on",
         )
 
 
@@ -108,7 +110,8 @@ def _first_difference(plan: Plan, graph: Graph) -> str:
     for before, op in zip(saved, ops):
         shapes = [tensor.shape for tensor in before.results], [value.shape for value in op.outputs]
         if (before.name, shapes[0]) != (op.name, shapes[1]):
-            return f"it has {before.name} {shapes[0]} where the function has {op.name} {shapes[1]}, at {op.origin.source()}"
+            now = f"{op.name} {shapes[1]}, at {op.origin.source()}"
+            return f"it has {before.name} {shapes[0]} where the function has {now}"
     if len(saved) != len(ops):
         return f"it has {len(saved)} operations, and the function has {len(ops)}"
     return "the function has the same operations, but other constants, parameters or operands"

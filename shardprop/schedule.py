@@ -127,7 +127,7 @@ class _Scheduler:
 
     def _obtain(self, uses: Sequence[Use]) -> list[Copy]:
         """Each use's value in the layout that it wants, moved there first if need be."""
-        found, again = [], []
+        found, again = list[Copy](), list[int]()
         for use in uses:
             value, wanted = use.op.inputs[use.index], self.chosen[use.op].layouts[use.index]
             if value not in self.copies:
@@ -208,7 +208,7 @@ class _Scheduler:
         self.program.tasks = kept[::-1]
 
     def _shrink_early(self) -> None:
-        """A collective that frees memory goes straight after what it reads, not before its reader."""
+        """A collective that frees memory goes right after its operand, not before its reader."""
         readers = Counter(copy for task in self.program.tasks for copy in task.inputs)
         position: dict[Copy, int] = {}
         order: dict[Task, int] = {}

@@ -20,7 +20,7 @@ class TensorSpec:
 
     Args:
         spec: a `PartitionSpec`.
-        dims_mapping: instead, a mesh axis's index for each dimension: -1 for none, a tuple for several.
+        dims_mapping: instead, a mesh axis's index per dimension: -1 for none, a tuple for several.
         partial: the axes, by name or index, over which the tensor is an unreduced sum.
     """
 
@@ -37,7 +37,8 @@ class TensorSpec:
         dtype: Any = np.float32,
     ) -> None:
         self.shape: Shape = tuple(map(int, shape))
-        self.mesh, self.dtype = check_mesh(mesh), jax.dtypes.canonicalize_dtype(dtype, True)
+        self.mesh = check_mesh(mesh)
+        self.dtype: Any = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
         if min(self.shape, default=0) < 0:
             raise ShardingError(f"TensorSpec: the shape {list(self.shape)} has a negative size.")
         if spec is not None and dims_mapping is not None:
@@ -73,7 +74,8 @@ class TensorSpec:
         if len(mapping) != len(self.shape):
             raise ShardingError(
                 f"TensorSpec: dims_mapping={mapping} has {len(mapping)} entries, but the shape "
-                f"{list(self.shape)} has {len(self.shape)} dimensions. Give one each, -1 for replicated."
+                f"{list(self.shape)} has {len(self.shape)} dimensions. Give one each, -1 for "
+                "replicated."
             )
         entries = ([e] if np.ndim(e) == 0 else e for e in mapping)
         return Layout.plain([self._axis(index) for index in e if index != -1] for e in entries)

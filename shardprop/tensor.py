@@ -176,7 +176,7 @@ def route(source: TensorSpec, target: TensorSpec) -> tuple[Step, ...]:
 def _mover(
     source: TensorSpec | None, sharding: Any, shape: Shape, dtype: Any, target: TensorSpec
 ) -> tuple[Callable[[Any], Array], TensorSpec]:
-    """A function from a source's storage to the target's, and the target with the source's dtype."""
+    """A function from the source's storage to the target's, and the target in its dtype."""
     _check_shape(source.shape if source else shape, target)
     if not isinstance(target.mesh, Mesh):
         raise ShardingError(f"{target} is on an AbstractMesh, which holds no data. Use a Mesh.")
@@ -198,7 +198,7 @@ def _on_one_mesh(source: TensorSpec, target: TensorSpec, held: Any) -> Callable[
     sizes, shape = target.sizes, target.shape
 
     if not all(shape):
-        empty = np.zeros(stored_shape(shape, target.layout, sizes), target.dtype)
+        empty: Any = np.zeros(stored_shape(shape, target.layout, sizes), target.dtype)
         return lambda x: jax.device_put(empty, after)
 
     def local(x: Array) -> Array:
@@ -207,7 +207,7 @@ def _on_one_mesh(source: TensorSpec, target: TensorSpec, held: Any) -> Callable[
             x = run_step(step, shape, sizes, x)
         return store(x, target.layout)
 
-    specs = {"in_specs": before.spec, "out_specs": after.spec, "check_vma": False}
+    specs: dict[str, Any] = {"in_specs": before.spec, "out_specs": after.spec, "check_vma": False}
     moved = jax.jit(jax.shard_map(local, mesh=target.mesh, **specs), out_shardings=after)
     if held is not None and getattr(held, "mesh", None) == target.mesh:
         return moved

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh
 
 from shardprop import compat
 from shardprop.choices import Catalogue, Choice, Choices
@@ -22,7 +21,7 @@ from shardprop.graph.trace import trace
 from shardprop.hardware import Cluster, hardware_for
 from shardprop.layout import Layout, axes_of, positions
 from shardprop.lower.emit import Emitter
-from shardprop.mesh import cpu_mesh, force_cpu_devices, with_auto_axes
+from shardprop.mesh import AnyMesh, cpu_mesh, force_cpu_devices, with_auto_axes
 from shardprop.optimise.menus import placements
 from shardprop.routes import arrays
 from shardprop.routes.route import Router
@@ -42,7 +41,7 @@ def assert_matches(got: Any, want: Any, tolerance: float | None = None) -> None:
     (mine, tree), (theirs, expected) = (
         jax.tree.flatten_with_path(x, is_tensor) for x in (got, want)
     )
-    if tree != expected:
+    if str(tree) != str(expected):
         raise AssertionError(f"The structure is {tree}, not {expected}.")
     for (path, x), (_, y) in zip(mine, theirs):
         x, name = x.full() if is_tensor(x) else jnp.asarray(x), jax.tree_util.keystr(path)
@@ -69,7 +68,7 @@ def assert_matches(got: Any, want: Any, tolerance: float | None = None) -> None:
 
 
 def check_rule(
-    fn: Callable[..., Any], *args: Any, mesh: Mesh | None = None, tolerance: float | None = None
+    fn: Callable[..., Any], *args: Any, mesh: AnyMesh | None = None, tolerance: float | None = None
 ) -> int:
     """Run each operation of `fn` in every layout that its rule allows, against one device.
 
@@ -77,9 +76,8 @@ def check_rule(
     nothing passes by luck. The default mesh is 2x2. Returns the number of layouts run; raises
     `AssertionError` for one that is wrong, and `ShardingError` for a primitive with no rule.
     """
-    if mesh is None:
-        mesh = cpu_mesh(x=2, y=2)
-    cluster, mesh = Cluster.of(mesh, hardware_for(mesh, None)), with_auto_axes(mesh)
+    mesh = with_auto_axes(mesh or cpu_mesh(x=2, y=2))
+    cluster = Cluster.of(mesh, hardware_for(mesh, None))
     leaves, want = jax.tree.leaves(args), jax.tree.leaves(jax.jit(fn)(*args))
     closed, _ = trace(fn, args, mesh.abstract_mesh)
     ends = [End()] * len(leaves), [End()] * len(want)
@@ -95,7 +93,7 @@ def check_rule(
         for op in graph.nodes
         if op.params.get("role") not in ("boundary", "kept")
     }
-    trials = [{}] + [
+    trials = [dict[Op, Choice]()] + [
         {op: choice} for choices, op in typical.items() for choice in _every_choice(choices)
     ]
 

@@ -57,6 +57,7 @@ class Traced:
             getattr(fn, "func", fn), "__name__", "function"
         )
         names = signature.names(form)
+        self.in_tree: Any
         leaves, self.in_tree = jax.tree.flatten(tuple(args), is_tensor)
         self.types = [type_of(leaf) for leaf in leaves]
         self.paths = [path for name, arg in zip(names, args) for path in leaf_paths(arg, name)]
@@ -78,7 +79,7 @@ class Traced:
             return fn(*positional, **named)
 
         self.closed, results = self._trace(call, leaves)
-        self.out_tree = jax.tree.structure(results)
+        self.out_tree: Any = jax.tree.structure(results)
         self.out_entries = spread(options.out_shardings, results, "result", "out_shardings")
         self.results = []
         for entry, aval, path in zip(
@@ -96,8 +97,9 @@ class Traced:
             prefix = [prefix] * count
         if len(prefix) != count:
             raise ShardingError(
-                f"in_shardings has {len(prefix)} entries, but {self.name} got {count} positional arguments "
-                f"that are not static: {', '.join(names[:count])}. Give one entry for each."
+                f"in_shardings has {len(prefix)} entries, but {self.name} got {count} positional "
+                f"arguments that are not static: {', '.join(names[:count])}. Give one entry for "
+                "each."
             )
         entries = itertools.zip_longest(prefix, args, names)
         return [
@@ -170,7 +172,10 @@ class Traced:
         ]
         alike |= {result: argument for result, argument in state.items() if result not in ties}
         options, mesh = self.options, self.mesh
-        memory = {"limit": options.limit_for(mesh), "spend": options.memory_limit is not None}
+        memory: dict[str, Any] = {
+            "limit": options.limit_for(mesh),
+            "spend": options.memory_limit is not None,
+        }
         hardware = options.hardware_for(mesh)
         return Request(
             self.name,

@@ -40,7 +40,7 @@ class _Setting(NamedTuple):
 
 
 def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
-    """A function of the arguments' leaves, and whether it outlives the transformations under way."""
+    """A function of the arguments' leaves, and whether it outlives the present transformations."""
     options, mesh = traced.options, with_auto_axes(traced.mesh)
     setting = _Setting(
         traced.name,
@@ -75,8 +75,8 @@ def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
     def call(*leaves: Any) -> Any:
         if any(map(is_tensor, leaves)) or any(end.distributed for end in traced.results):
             raise ShardingError(
-                f"{traced.name} takes or returns a DistTensor, which cannot pass through an outer JAX "
-                "transformation. Put the transformation inside, as in sp.jit(jax.grad(f))."
+                f"{traced.name} takes or returns a DistTensor, which cannot pass through an outer "
+                "JAX transformation. Put the transformation inside, as in sp.jit(jax.grad(f))."
             )
         return traced.out_tree.unflatten(jitted(*consts, *leaves))
 

@@ -1,4 +1,4 @@
-"""Random JAX programs, with meshes and layouts, whose results do not depend on the order of sums."""
+"""Random programs, with meshes and layouts, whose results do not depend on the order of sums."""
 
 import dataclasses
 import math

@@ -1,6 +1,7 @@
 """Specs, their notations, and inference. The recorded answers are PaddlePaddle 3.3.1's."""
 
 import json
+from itertools import chain
 from pathlib import Path
 
 import jax
@@ -94,11 +95,11 @@ def test_partial_operands():
     summed = spec([4, 6], -1, 1, partial="x")
     for fn, kept in (lambda a: 2 * a.T.T, True), (jnp.exp, False), (lambda a: a * a, False):
         assert (
-            mappings(sum(sp.infer_forward(fn, summed), []))
+            mappings(chain(*sp.infer_forward(fn, summed)))
             == [([-1, 1], "x") if kept else [-1, 1]] * 2
         )
     assert mappings(sp.infer_forward(jnp.add, summed, summed)[1]) == [([-1, 1], "x")]
-    assert mappings(sum(sp.infer_forward(jnp.add, summed, spec([4, 6])), [])) == [[-1, 1]] * 3
+    assert mappings(chain(*sp.infer_forward(jnp.add, summed, spec([4, 6])))) == [[-1, 1]] * 3
     ins, outs = sp.infer_backward(jnp.matmul, [spec([4, 8]), spec([8, 6])], [summed])
     assert mappings(ins + outs) == [[-1, 0], [0, 1], ([-1, 1], "x")]
 

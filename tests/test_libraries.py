@@ -128,7 +128,8 @@ def test_many_queued_steps_do_not_deadlock():
         del os.environ["PJRT_NPROC"]
         import jax, numpy as np, shardprop as sp
 
-        step = sp.jit(lambda x: x - x.mean(), mesh=sp.cpu_mesh(x=8), in_shardings=jax.P("x"), out_shardings=jax.P("x"))
+        rows = jax.NamedSharding(sp.cpu_mesh(x=8), jax.P("x"))
+        step = sp.jit(lambda x: x - x.mean(), in_shardings=rows, out_shardings=rows)
         x = step(np.ones((512, 512), "f4"))
         for _ in range(1000):
             x = step(x)

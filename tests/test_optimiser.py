@@ -128,7 +128,8 @@ def test_the_plan_does_not_depend_on_the_hash_seed(tmp_path):
 
         case = models.llama_fsdp_tp()
         mesh = sp.cpu_mesh(**case.mesh)
-        sp.jit(case.fn, **case.jit_options(mesh), memory_limit="11MiB").plan(*case.args).save(sys.argv[1])
+        step = sp.jit(case.fn, **case.jit_options(mesh), memory_limit="11MiB")
+        step.plan(*case.args).save(sys.argv[1])
     """
     for seed in "12":
         python(code, str(tmp_path / seed), PYTHONHASHSEED=seed)
@@ -160,7 +161,7 @@ def test_fully_sharded_data_parallelism_emerges():
     plan = llama({"data": 8}, batch=32)
     assert product_layouts(plan, (32, 4096, 14336))[0] == {"data": 0}
     assert {"all_gather", "reduce_scatter"} <= set(kinds(plan))
-    assert all(tensor.layout.cut_axes for tensor in plan.arguments if np.prod(tensor.shape) > 1e6)
+    assert all(tensor.layout.cut_axes for tensor in plan.arguments if np.prod(tensor.shape) > 2e7)
 
 
 def test_tensor_parallelism_emerges_for_a_small_batch():

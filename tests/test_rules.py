@@ -286,9 +286,9 @@ CASES = {
 }
 
 # The rest of what is elementwise, by the arguments that each takes.
-UNARY = """abs acos acospi asin asinh asinpi atan atanh atanpi bessel_i0e bessel_i1e cbrt ceil cos cosh cospi
-    digamma erf erf_inv erfc exp exp2 exp2m1 expm1 floor is_finite lgamma log log1p log2 log2p1 logistic
-    neg round rsqrt sign sin sinh sinpi sqrt square tan tanh tanpi"""
+UNARY = """abs acos acospi asin asinh asinpi atan atanh atanpi bessel_i0e bessel_i1e cbrt ceil cos
+    cosh cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 floor is_finite lgamma log log1p log2
+    log2p1 logistic neg round rsqrt sign sin sinh sinpi sqrt square tan tanh tanpi"""
 BINARY = (
     "atan2 atan2pi eq ge gt igamma igamma_grad_a igammac le lt max min ne nextafter pow rem sub"
 )

@@ -1,4 +1,4 @@
-"""Other architectures, optimizers and simulations, on meshes of one to three axes and of six devices."""
+"""Other architectures, optimizers and simulations, on one to three axes and on six devices."""
 
 from __future__ import annotations
 

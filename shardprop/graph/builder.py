@@ -100,7 +100,7 @@ class Builder:
         outputs = [Value(var.aval) for var in eqn.outvars]
         name, params = eqn.primitive.name, eqn.params | params
         op = Op(name, inputs, outputs, params, self.origin, eqn.primitive)
-        opaque = any([value.dtype is None for value in inputs + outputs])
+        opaque = any(value.dtype is None for value in inputs + outputs)
         op.has_effects = opaque or bool(eqn.effects and compat.observable_effects(eqn))
         op.outside = name in _OUTSIDE or (op.has_effects and name != "local_call")
         # Interpreting a kernel replays the mesh that it was traced under, which was not manual.

@@ -53,7 +53,7 @@ def _windows(builder: Builder, value: Value, depth: int = 0) -> _Windows | None:
         return None if grid is value else _Windows(grid.shape, frozenset([corner]))
     if op.name in _ARITHMETIC and value not in found:
         found[value] = None
-        parts = []
+        parts: list[_Windows] = []
         for operand in op.inputs:
             if operand.shape:
                 part = operand.shape == value.shape and _windows(builder, operand, depth + 1)

@@ -55,7 +55,7 @@ def _unshare_broadcasts(block: Block) -> None:
         return use.value
 
     for op in block.ops:
-        if any([users[value] > 1 for value in op.inputs]):
+        if any(users[value] > 1 for value in op.inputs):
             op.inputs = [serve(use) for use in op.operands()]
         ops.append(op)
     for use in block.results:

@@ -93,7 +93,8 @@ def _order(scopes: Sequence[Scope], sizes: Sequence[int]) -> tuple[list[int], li
         return 1 + missing, math.prod([sizes[other] for other in others]), variable
 
     current = {variable: priority(variable) for variable in range(len(sizes))}
-    heap, order, chains = sorted(current.values()), [], None
+    order: list[int] = []
+    heap, chains = sorted(current.values()), None
     while heap:
         entry = heapq.heappop(heap)
         if current.get(variable := entry[2]) != entry:

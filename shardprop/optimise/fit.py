@@ -45,7 +45,10 @@ class Prices(NamedTuple):
     at_nodes: dict[int, float]
 
     def scaled(self, factor: float) -> Prices:
-        return Prices(*({key: price * factor for key, price in each.items()} for each in self))
+        return Prices(
+            {use: price * factor for use, price in self.of_tensors.items()},
+            {node: price * factor for node, price in self.at_nodes.items()},
+        )
 
 
 _FREE = Prices({}, {})

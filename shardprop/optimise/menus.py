@@ -44,7 +44,7 @@ class Menu(NamedTuple):
 
 
 class Menus:
-    """Builds menus and tables, each only once. `thin` sizes may be sharded however much they pad."""
+    """Builds menus and tables, each once. `thin` sizes may be sharded however much they pad."""
 
     def __init__(self, router: Router, thin: Collection[int]) -> None:
         self.router, self.thin = router, thin

@@ -58,8 +58,8 @@ def _small_constants(graph: Graph, catalogue: Catalogue) -> set[Op]:
         if (
             steady
             and not op.pins
-            and all([v.producer is None or v.producer.op in found for v in op.inputs])
-            and all([value.size <= _SMALL_CONSTANT for value in op.tensors])
+            and all(v.producer is None or v.producer.op in found for v in op.inputs)
+            and all(value.size <= _SMALL_CONSTANT for value in op.tensors)
             and not catalogue.of[op].rule.flops
         ):
             found.add(op)
@@ -91,9 +91,9 @@ def _strides(
         choices = catalogue.of[op]
         for index, factor in enumerate(choices.factors):
             if factor.places and not (factor.ordered or factor.exchanges or factor.divides):
-                tensor, dim, _ = factor.places[-1]
-                if choices.shapes[tensor][dim] in sizes:
-                    counts = list(wanted.get(classes.find((op.tensors[tensor], dim)), ()))
+                tensor, last, _ = factor.places[-1]
+                if choices.shapes[tensor][last] in sizes:
+                    counts = list(wanted.get(classes.find((op.tensors[tensor], last)), ()))
                     found[op] = found.get(op, ()) + tuple(
                         (index, n) for n in counts[:_MOST_STRIDES]
                     )

@@ -67,7 +67,7 @@ class Problem:
                 self._edge_into.setdefault(target, edge) if weight != _LIKENESS else edge
             ] += weight
         self.menus = Menus(router, _thin_sizes(graph, router))
-        scopes = [(variable,) for variable in range(len(self.ops))]
+        scopes: list[tuple[int, ...]] = [(variable,) for variable in range(len(self.ops))]
         scopes += [tuple(dict.fromkeys(self._scope(edge))) for edge in self.weights]
         self._eliminator = Eliminator(scopes, [len(offer) + 1 for offer in self.offers])
         self._on_results: dict[tuple[int, int], float] = {}

@@ -40,7 +40,7 @@ def solve_programme(
 def _solver(objective: np.ndarray, rows: Sequence[tuple[np.ndarray, float]]) -> highspy.Highs:
     """Each block of `rows` lists its rows' columns, with the coefficient of the first."""
     solver = highspy.Highs()
-    options = {
+    options: dict[str, bool | float | str] = {
         "output_flag": False,
         "parallel": "off",
         "presolve": "off",  # elimination has done its work, and it would double the time

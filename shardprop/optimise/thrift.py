@@ -17,7 +17,7 @@ def standing_prices(
     graph: Graph, cluster: Cluster, position: Mapping[Op, int], spend: bool
 ) -> dict[Use, float]:
     """Memory is never spent for next to nothing, such as a whole stack of partial gradients for
-    fewer launches. Unless asked to `spend` it, no weight stays gathered from one pass to the next."""
+    fewer launches. Unless asked to `spend` it, no weight stays gathered between passes."""
     axes = tuple(axis for axis, size in cluster.sizes.items() if size > 1)
     bandwidths = [cluster.rates("all_gather", group)[1] for group in [axes, *zip(axes)]]
     prices: dict[Use, float] = defaultdict(float)

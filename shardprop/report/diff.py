@@ -60,5 +60,6 @@ def _collectives(sign: str, plan: Plan, other: Plan) -> Iterator[str]:
     for each in plan.collectives:
         matches[each[:4]] -= 1
         if matches[each[:4]] < 0:
-            what = f"{each.kind} over {', '.join(each.axes)}, {show_bytes(each.wire_bytes)} x {each.trips}"
+            size = f"{show_bytes(each.wire_bytes)} x {each.trips}"
+            what = f"{each.kind} over {', '.join(each.axes)}, {size}"
             yield f"{sign} {what} at {short_source(each.source)}: {each.reason}"

@@ -61,11 +61,13 @@ def load(path: str | os.PathLike[str]) -> Plan:
         raise ShardingError(f"{path} is not a shardprop plan. Give a file that plan.save wrote.")
     if version > FORMAT:
         raise ShardingError(
-            f"{path} has format version {version}, and this shardprop reads up to version {FORMAT}. Upgrade shardprop."
+            f"{path} has format version {version}, and this shardprop reads up to version "
+            f"{FORMAT}. Upgrade shardprop."
         )
     if document.pop("checksum", None) != _checksum(document):
         raise ShardingError(
-            f"{path} was edited after it was saved: its checksum does not match. {_REMEDY} To change a layout, pin it in the code."
+            f"{path} was edited after it was saved: its checksum does not match. {_REMEDY} To "
+            "change a layout, pin it in the code."
         )
     folder = Path(path).resolve().parent
     try:

@@ -38,7 +38,8 @@ def _common_name(paths: Sequence[str]) -> str:
     head = next((i for i, names in enumerate(zip(*parts)) if len(set(names)) > 1), len(shortest))
     ends = enumerate(zip(*(each[: head - 1 if head else None : -1] for each in parts)))
     tail = next((i for i, names in ends if len(set(names)) > 1), len(shortest) - head)
-    return "/".join([*shortest[:head], "**", *shortest[len(shortest) - tail :]])
+    name = "/".join([*shortest[:head], "**", *shortest[len(shortest) - tail :]])
+    return re.sub(r"(\*/)+\*\*", "**", name)
 
 
 def tensor_groups(tensors: Iterable[Tensor]) -> list[TensorGroup]:
@@ -83,7 +84,8 @@ def large_replicated(plan: Plan) -> list[Held]:
 
 def heading(plan: Plan) -> str:
     mesh = ", ".join(f"{axis}={size}" for axis, size in plan.mesh.items())
-    return f"Plan for {plan.function} on {math.prod(plan.mesh.values())} devices ({mesh}; {plan.hardware.name})"
+    devices = math.prod(plan.mesh.values())
+    return f"Plan for {plan.function} on {devices} devices ({mesh}; {plan.hardware.name})"
 
 
 def totals(plan: Plan) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The plan as one self-contained page. Users' text reaches it only as JSON, and is shown as text."""
+"""The plan as one self-contained page. Users' text reaches it as JSON, and is shown as text."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ def to_html(plan: Plan, path: str | os.PathLike[str] | None) -> str:
 
 def notebook_view(plan: Plan) -> str:
     page = html.escape(to_html(plan, None))
-    return f'<iframe sandbox="allow-scripts" style="width:100%;height:720px;border:0" srcdoc="{page}"></iframe>'
+    style = "width:100%;height:720px;border:0"
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
 
 def _tensor(name: str, tensor: Tensor, size: int) -> dict[str, Any]:

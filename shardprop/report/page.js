@@ -68,7 +68,7 @@ function showPlacement(tensor) {
   [...tiles].forEach(([key, holders], number) => {
     const [row, column] = key.split(",").map(Number);
     const box = { x: 28 + column * width, y: 22 + row * height, width, height };
-    const paint = { fill: `hsl(${(210 + number * 47) % 360} 65% 82%)`, stroke: "white", "stroke-width": Math.min(1.5, height / 8) };
+    const paint = { fill: `hsl(${(210 + number * 47) % 360} 65% 82%)`, stroke: "white", "stroke-width": Math.min(1.5, height / 8, width / 8) };
     const listed = holders.length > 4 ? `${holders.slice(0, 3).join(", ")} … ${holders.at(-1)}` : holders.join(", ");
     add(add(svg, "rect", { ...box, ...paint }), "title", {}, `devices ${listed}`);
     if (height >= 12 && width >= 6 * listed.length) {
@@ -84,7 +84,7 @@ function showPlacement(tensor) {
   const used = new Set([...tensor.dims.flat().map(([axis]) => axis), ...tensor.partial]);
   const copies = plan.mesh.map(([axis]) => axis).filter((axis) => !used.has(axis));
   byId("caption").textContent = [
-    `${tensor.size} on each device. A tile is a shard, and names the devices that hold it.`,
+    `${tensor.size} on each device. A tile is a shard; its numbers, or its tooltip, are the devices that hold it.`,
     copies.length ? `Copied over ${copies.join(" and ")}.` : "",
     tensor.partial.length ? `A partial sum over ${tensor.partial.join(" and ")}.` : "",
     ...ranked.slice(2).filter((dim) => parts(dim) > 1).map((dim) => `Not drawn: ${describe(dim)}.`),

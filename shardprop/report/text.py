@@ -84,8 +84,8 @@ def summary(plan: Plan) -> Group:
             )
             for c in collectives[:_MOST_COLLECTIVES]
         ),
-        f"and {sum(c.trips for c in others)} more, {show_seconds(sum(c.seconds * c.trips for c in others))}"
-        * bool(others),
+        f"and {sum(c.trips for c in others)} more, "
+        f"{show_seconds(sum(c.seconds * c.trips for c in others))}" * bool(others),
     )
 
     whole = groups.large_replicated(plan)[:_MOST_REPLICATED]
@@ -97,7 +97,8 @@ def summary(plan: Plan) -> Group:
     if plan.unruled:
         parts.append(
             Text(
-                f"\nNo rule, so replicated: {', '.join(plan.unruled)}. See sp.register_rule and sp.local.",
+                f"\nNo rule, so replicated: {', '.join(plan.unruled)}. See sp.register_rule and "
+                "sp.local.",
                 "yellow",
             )
         )

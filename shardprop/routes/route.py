@@ -267,7 +267,7 @@ class _Moves:
 
     def _grow(self, dims: tuple[Cuts, ...], pool: Collection[str]) -> tuple[tuple[Cuts, ...], Axes]:
         """Add the target's next cuts, as far as their axes are in `pool`."""
-        grown, added = [], []
+        grown, added = [], list[str]()
         for dim, (cuts, goal) in enumerate(zip(dims, self.target.dims)):
             length = len(cuts)
             if length <= self.kept[dim]:
@@ -281,7 +281,7 @@ class _Moves:
 
     def _shrink(self, pool: Collection[str]) -> tuple[tuple[Cuts, ...], Axes]:
         """Drop the last cuts that the target lacks, as far as their axes are in `pool`."""
-        shrunk, dropped = [], []
+        shrunk, dropped = [], list[str]()
         for dim, cuts in enumerate(self.source.dims):
             length = len(cuts)
             while length > self.kept[dim] and cuts[length - 1].axis in pool:

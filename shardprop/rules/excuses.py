@@ -18,7 +18,8 @@ _EXCUSES = {
         unreachable zeros_like
     """,
     "They make or take tokens, boxes and other values that have no layout.": """
-        after_all box_get box_set create_token log_extend log_read new_box new_log pin run_state unpin
+        after_all box_get box_set create_token log_extend log_read new_box new_log pin run_state
+        unpin
     """,
     "They are for shapes that are not known while tracing, which cannot be planned.": """
         dim_as_value dimension_size shape_assertion

@@ -88,10 +88,10 @@ def _local_join(shard: Shard, *operands: Array) -> list[Array]:
 def _lay_out(pieces: Sequence[Piece], dim: int, operands: Sequence[Array]) -> Array:
     parts = [arrays.take(operands[i], start, n, dim) for i, start, n in pieces if i is not None]
     result = lax.concatenate(parts, dim)
-    ends = [piece.length * (piece.operand is None) for piece in (pieces[0], pieces[-1])]
-    if not any(ends):
+    before, after = (piece.length * (piece.operand is None) for piece in (pieces[0], pieces[-1]))
+    if not before and not after:
         return result
-    widths = [(*ends, 0) if d == dim else (0, 0, 0) for d in range(result.ndim)]
+    widths = [(before, after, 0) if d == dim else (0, 0, 0) for d in range(result.ndim)]
     return lax.pad(result, operands[-1], widths)
 
 

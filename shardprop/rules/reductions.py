@@ -160,14 +160,15 @@ def _top_k(op: Op) -> Rule:
     def local(shard: Shard, x: Array) -> Any:
         if not shard.axes(dim):
             return shard.bind(x)
-        values, places = _gather_best(shard, *shard.bind(x), dim)
+        values, places = shard.bind(x)
+        values, places = _gather_best(shard, values, places, dim)
         best, winners = shard.bind(values)
         return best, jnp.take_along_axis(places, winners, dim)
 
     # Padding ties with the least real value, which only a stable search puts first.
     even = 0 if op.params.get("is_stable", True) else shape[dim]
     trait = _exchanging("max", op, divides=even, fits=lambda parts: k <= shape[dim] // parts)
-    dims = [list(range(len(shape))), *_except(op, dim)[1:]]
+    dims: list[Any] = [range(len(shape)), *_except(op, dim)[1:]]
     return Rule(label(dims, {dim: trait}), local, _candidate_sends(dim), effort=4)
 
 

@@ -87,7 +87,7 @@ class Rule:
 
 
 def label(
-    dims: Iterable[Iterable[Label | None]], traits: Mapping[Label, Factor | None] | None = None
+    dims: Iterable[Iterable[Label | None]], traits: Mapping[Any, Factor | None] | None = None
 ) -> dict[Label, Factor]:
     """Factors from a label for each dimension of each tensor, None where it stays whole.
 

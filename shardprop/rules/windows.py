@@ -163,7 +163,7 @@ def _interior_pad(op: Op) -> Rule:
 @rule("rev")
 def _reverse(op: Op) -> Rule:
     """Every dimension: along a reversed one, shards change places. Partial sums pass through."""
-    shape, dims = op.inputs[0].shape, [d for d in op.params["dimensions"]]
+    shape, dims = op.inputs[0].shape, list(op.params["dimensions"])
 
     def reaches(shard: Shard) -> list[Reach]:
         block = shard.shapes[0]
