@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import tempfile
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -64,25 +65,32 @@ def _growth(action: Callable[[], Any]) -> int:
 
 def reshards() -> Iterator[Table]:
     mesh, rows = sp.cpu_mesh(x=4, y=2), []
-    for size, times in (64, 50), (2048, 3):
-        for name, (before, after) in _MOVES.items():
-            x = jax.device_put(np.ones((size, size), "f4"), NamedSharding(mesh, before))
-            source, target = (sp.TensorSpec(x.shape, mesh, spec) for spec in (before, after))
-            identity = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, after))
-            actions = {
-                "ours": partial(sp.reshard, x, target),
-                "device_put": partial(jax.device_put, x, NamedSharding(mesh, after)),
-                "jit": partial(identity, x),
-            }
-            ratios = paired({key: _repeated(action, times) for key, action in actions.items()}, 11)
-            rows.append({
-                "case": f"{name}, {size}x{size}",
-                "time of device_put": ratios["device_put"],
-                "time of jit": ratios["jit"],
-                "our KiB": sum(step.wire_bytes for step in sp.reshard_steps(source, target)) / 1024,
-                "jit's KiB": sp.audit(identity.lower(x).compile()).wire_bytes / 1024,
-            })  # fmt: skip
+    for (size, times), name in itertools.product([(64, 30), (2048, 2)], _MOVES):
+        source, target = (sp.TensorSpec((size, size), mesh, spec) for spec in _MOVES[name])
+        before, after = (NamedSharding(mesh, spec) for spec in _MOVES[name])
+        make = jax.jit(partial(jnp.ones, (size, size)), out_shardings=before)
+        identity = jax.jit(lambda x: x, out_shardings=after)
+        moves = {
+            "ours": partial(sp.reshard, spec=target),
+            "device_put": partial(jax.device_put, device=after),
+            "jit": identity,
+        }
+        ratios = paired(
+            {key: partial(_on_new, move, make, times) for key, move in moves.items()}, 15
+        )
+        rows.append({
+            "case": f"{name}, {size}x{size}",
+            "time of device_put": ratios["device_put"],
+            "time of jit": ratios["jit"],
+            "our KiB": sum(step.wire_bytes for step in sp.reshard_steps(source, target)) / 1024,
+            "jit's KiB": sp.audit(identity.lower(make()).compile()).wire_bytes / 1024,
+        })  # fmt: skip
     yield Table("sp.reshard on a 4x2 mesh: others' time over shardprop's", rows)
+
+
+def _on_new(move: Callable[[Any], Any], make: Callable[[], Any], times: int) -> float:
+    """Each on a new array, because `device_put` keeps a copy of the old one on the host."""
+    return sum(seconds(partial(move, jax.block_until_ready(make()))) for _ in range(times))
 
 
 def tools() -> Iterator[Table]:

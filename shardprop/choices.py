@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from shardprop.graph.constants import is_finite_constant
 from shardprop.graph.ir import Op
+from shardprop.hardware import Send
 from shardprop.layout import Axes, Cut, Cuts, Layout, Sizes
 from shardprop.rules.registry import rule_for
 from shardprop.rules.shard import Shard
-from shardprop.rules.vocabulary import Label, Rule
+from shardprop.rules.vocabulary import Label, Rule, Work
 
 
 class Claim(NamedTuple):
@@ -27,6 +28,25 @@ Claims = tuple[Claim, ...]  # by factor and runs, then major axis first
 
 def in_order(claims: Claims) -> Claims:
     return tuple(sorted(claims, key=lambda claim: claim[:2]))
+
+
+# Memory traffic, as shares of the operands' and of the results' bytes. Views and fused operations
+# rarely touch memory, but a replicated one must never look free.
+_TRAFFIC = {
+    Work.VIEW: (0.0, 0.02),
+    Work.FUSED: (0.0, 0.4),
+    Work.REDUCE: (1.0, 1.0),
+    Work.IN_PLACE: (1.0, 0.02),
+    Work.KERNEL: (1.0, 1.0),
+}
+
+
+class Effort(NamedTuple):
+    """What one run of an operation takes."""
+
+    flops: float
+    memory_traffic: float
+    sends: list[Send]
 
 
 class Choice:
@@ -50,6 +70,15 @@ class Choice:
     @cached_property
     def bytes(self) -> list[int]:
         return [self.typical.bytes(tensor) for tensor in range(len(self.layouts))]
+
+    @cached_property
+    def effort(self) -> Effort:
+        rule, shard, count = self.among.rule, self.typical, len(self.among.op.inputs)
+        reads, writes = _TRAFFIC[rule.work]
+        first = rule.work is Work.IN_PLACE  # that operand is hardly read
+        traffic = reads * sum(self.bytes[first:count]) + writes * sum(self.bytes[count:])
+        flops = rule.flops(shard) if rule.flops else 0
+        return Effort(flops, traffic * rule.effort, rule.sends(shard) if rule.sends else [])
 
 
 class Choices:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from jax._src import checkify, config, core, distributed, effects
+from jax._src import checkify, config, core, distributed, effects, util
 from jax._src.interpreters import partial_eval
 from jax._src.lib import _jax
 from jax._src.random import core as random_core
@@ -16,6 +16,8 @@ trace_context = config.trace_context
 # Whether no transformation, such as `jit` or `grad`, is tracing the caller.
 is_eager = core.trace_state_clean
 is_jax_type = core.valid_jaxtype
+# Has `jax.clear_caches` call an object's `cache_clear`.
+register_cache = util.register_cache
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:

@@ -73,6 +73,11 @@ class Hardware:
         return (max(terms) + 0.1 * min(terms)) / self.efficiency
 
 
+def _cpu(name: str, link: float, network: float, latency: float, hop: float) -> Hardware:
+    rates = 55e9, None, 10e9, link, network  # of each of eight forced devices on two cores
+    return Hardware(*rates, latency, None, hop, efficiency=1, platform="cpu", name=name)
+
+
 def _gpu(name: str, tflops: int, gb: int, memory: int, link: int, network: int) -> Hardware:
     return Hardware(tflops * 1e12, gb * 10**9, memory * 1e9, link * 1e9, network * 1e9, name=name)
 
@@ -86,9 +91,8 @@ def _tpu(name: str, tflops: int, gib: int, memory: int, link: int, torus: int) -
 PRESETS = {
     preset.name: preset
     for preset in (
-        Hardware(
-            55e9, None, 10e9, 1e9, 0.5e9, 40e-6, None, efficiency=1, platform="cpu", name="cpu"
-        ),
+        _cpu("cpu", 1e9, 0.5e9, 40e-6, 0),
+        _cpu("cpu-gloo", 0.5e9, 0.2e9, 200e-6, 300e-6),
         _gpu("a100", 312, 80, 2000, 300, 25),
         _gpu("h100", 990, 80, 3350, 450, 50),
         _gpu("h200", 990, 141, 4800, 450, 50),
@@ -118,7 +122,7 @@ def hardware_for(mesh: Mesh | AbstractMesh, given: Hardware | str | None) -> Har
         return given if isinstance(given, Hardware) else Hardware.preset(given)
     device = jax.devices()[0] if isinstance(mesh, AbstractMesh) else mesh.devices.flat[0]
     if device.platform == "cpu":
-        return PRESETS["cpu"]
+        return PRESETS["cpu-gloo" if isinstance(mesh, Mesh) and mesh.is_multi_process else "cpu"]
     kinds = _KINDS["tpu" if device.platform == "tpu" else "gpu"]
     part = next(part for part in kinds if part in device.device_kind.lower())
     preset = PRESETS[kinds[part]]

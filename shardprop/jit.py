@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import jax
 
 from shardprop import compat, hosts, transforms
+from shardprop.cache import Habit, cache_for
 from shardprop.executable import Executable, OtherSignature
 from shardprop.hardware import Hardware
 from shardprop.mesh import AnyMesh
@@ -19,8 +19,6 @@ from shardprop.pins import is_tensor, leaf_paths
 from shardprop.plan import Plan
 from shardprop.signature import Form, Signature
 from shardprop.traced import Traced, sharding_of, type_of
-
-_MOST_PATIENCE = 1024
 
 
 def jit(
@@ -67,41 +65,19 @@ def jit(
     return wrap if fn is None else wrap(fn)
 
 
-class _Habit:
-    """The plan that calls of one form used last. Once they keep to it, they try it unchecked."""
-
-    __slots__ = ("call", "executable", "patience", "streak")
-
-    def __init__(self) -> None:
-        self.call: Callable[..., Any] | None = None
-        self.executable: Executable | None = None
-        self.streak, self.patience = 0, 1
-
-    def note(self, executable: Executable, direct: bool) -> None:
-        if self.call:  # a wrong guess costs a trace, so guess less readily from now on
-            self.patience = min(4 * self.patience, _MOST_PATIENCE)
-        self.streak = direct * (1 + self.streak * (executable is self.executable))
-        self.executable = executable
-        self.call = executable.call if self.streak >= self.patience else None
-
-
 class Jitted:
     """A function under `sp.jit`."""
 
     def __init__(self, fn: Callable[..., Any], options: Options, slots: dict[str, Any]) -> None:
         jax.jit(fn, **slots)  # JAX's own checks of the function and of its static arguments
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._options, self._slots = fn, options, slots
+        self._fn, self._options = fn, options
         self._signature = Signature(fn, **slots)
         self._static = bool(self._signature.static)
-        self.clear_cache()
+        self._cache = cache_for(fn, (vars(options), slots))
 
     def clear_cache(self) -> None:
-        self._lock = threading.RLock()
-        self._traced: dict[object, tuple[Traced, list[Executable]]] = {}
-        self._placements: dict[object, tuple[Executable, list[int]]] = {}
-        self._nested: dict[object, Callable[..., Any]] = {}
-        self._habits: dict[object, _Habit] = {}
+        self._cache.cache_clear()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -116,9 +92,9 @@ class Jitted:
             self._signature.split(args, kwargs) if kwargs or self._static else (None, args)
         )
         try:
-            habit = self._habits[form]
+            habit = self._cache.habits[form]
         except (KeyError, TypeError):
-            habit = self._habits.setdefault(_hashable(form), _Habit())
+            habit = self._cache.habits.setdefault(_hashable(form), Habit())
         guess, failure = habit.call, None
         if guess is not None:
             try:
@@ -198,13 +174,13 @@ class Jitted:
     def _executable(self, form: Form, args: Sequence[Any]) -> Executable:
         key, leaves = self._key(form, args)
         mesh = self._options.mesh_for(map(sharding_of, leaves))
-        with self._lock:
-            if (key, mesh) not in self._traced:
-                self._traced[key, mesh] = (
+        with self._cache.lock:
+            if (key, mesh) not in self._cache.traced:
+                self._cache.traced[key, mesh] = (
                     Traced(self._fn, self._signature, self._options, form, args, mesh),
                     [],
                 )
-            traced, executables = self._traced[key, mesh]
+            traced, executables = self._cache.traced[key, mesh]
             found = next((each for each in executables if each.serves(leaves)), None)
             if found is None:
                 executables.append(found := Executable(traced, leaves))
@@ -222,11 +198,11 @@ class Jitted:
                 for x in leaves
             ),
         )
-        if key not in self._placements:
-            with self._lock:
+        if key not in self._cache.placements:
+            with self._cache.lock:
                 executable = self._checked(form, args, leaves)
-                self._placements[key] = executable, executable.misplaced(leaves)
-        executable, misplaced = self._placements[key]
+                self._cache.placements[key] = executable, executable.misplaced(leaves)
+        executable, misplaced = self._cache.placements[key]
         return executable, leaves, misplaced
 
     def _checked(self, form: Form, args: Sequence[Any], leaves: list[Any]) -> Executable:
@@ -251,13 +227,13 @@ class Jitted:
         form, dynamic = self._signature.split(args, kwargs)
         key, leaves = self._key(form, dynamic)
         mesh = self._options.mesh_for(map(sharding_of, leaves))
-        call = self._nested.get((key, mesh))
+        call = self._cache.nested.get((key, mesh))
         if call is None:
             call, reusable = transforms.transformable(
                 Traced(self._fn, self._signature, self._options, form, dynamic, mesh)
             )
             if reusable:
-                self._nested[key, mesh] = call
+                self._cache.nested[key, mesh] = call
         return call(*leaves)
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from shardprop.hardware import Cluster
+from shardprop.rules.vocabulary import can_be_partial
 from shardprop.schedule import Copy, Program, Task
 
 _KINDS = "all_reduce", "all_gather", "reduce_scatter"
 _SMALL = 4  # launches: a collective that takes less time than so many is worth two more copies
-_MOST_MEMBERS = 64
+_MOST_MEMBERS, _MOST_BYTES = 64, 1 << 22
 _LARGE = 1 << 20
 
 
@@ -35,7 +36,8 @@ def _batch(program: Program, cluster: Cluster) -> None:
         if task.step and _is_small(task, cluster):
             depth[task] += 1
             key = depth[task], task.step.kind, task.step.axes, task.inputs[0].value.dtype
-            if len(open_batches.setdefault(key, [])) == _MOST_MEMBERS:
+            members = open_batches.setdefault(key, [])
+            if len(members) == _MOST_MEMBERS or sum(map(_bytes, members)) > _MOST_BYTES:
                 open_batches[key] = []
             batch_of[task] = open_batches[key]
             batch_of[task].append(task)
@@ -43,12 +45,17 @@ def _batch(program: Program, cluster: Cluster) -> None:
         program.tasks = _ordered(program.tasks, needs, batch_of)
 
 
+def _bytes(task: Task) -> int:
+    return max(task.inputs[0].bytes, task.outputs[0].bytes)
+
+
 def _is_small(task: Task, cluster: Cluster) -> bool:
     step, value = task.step, task.inputs[0].value
-    if not step or step.kind not in _KINDS or value.dtype.kind not in "fiucV":
+    if not step or step.kind not in _KINDS or not can_be_partial(value.dtype):
         return False
     (send,) = step.sends(value.shape, value.itemsize, cluster.sizes)
-    return cluster.seconds(send) < _SMALL * cluster.rates(send.kind, send.axes)[0]
+    latency, _ = cluster.rates(send.kind, send.axes)
+    return cluster.seconds(send) < _SMALL * latency and _bytes(task) < _MOST_BYTES
 
 
 def _dependencies(tasks: Sequence[Task]) -> dict[Task, list[Task]]:

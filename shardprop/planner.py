@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+from absl import logging
 from rich.console import Console
 
 from shardprop import compat
@@ -99,6 +100,7 @@ class Planned:
         self.request, self.mesh = request, with_auto_axes(request.mesh)
         with _collector_paused():
             self._solve(request, tighter)
+        logging.vlog(1, "Planned %s: %d nodes.", request.name, len(self.graph.nodes))
 
     def _solve(self, request: Request, tighter: float) -> None:
         self.cluster = Cluster.of(request.mesh, request.hardware)

@@ -17,7 +17,7 @@ from shardprop.memory import Buffer
 from shardprop.optimise.fit import Outcome
 from shardprop.plan import Collective, Details, Held, Operation, Tensor
 from shardprop.schedule import Copy
-from shardprop.tally import effort, tally
+from shardprop.tally import tally
 from shardprop.units import show_bytes
 from shardprop.version import VERSION
 
@@ -83,9 +83,8 @@ class Recorder:
     def _operation(self, op: Op, repeated: tuple[int, ...]) -> Operation:
         choice, count = self.outcome.chosen[op], len(op.inputs)
         tensors = [self.tensor(v.name, v, layout) for v, layout in zip(op.tensors, choice.layouts)]
-        flops, traffic, _ = effort(choice)
-        trips = min([value.trips for value in op.outputs], default=1)
-        seconds = self.cluster.hardware.compute_seconds(flops, traffic) * trips
+        flops, traffic, _ = choice.effort
+        seconds = self.cluster.hardware.compute_seconds(flops, traffic) * op.trips
         name = f"port:{op.params['role']}" if op.name == "port" else op.name
         operands = tuple(tensor.type for tensor in tensors[:count])
         return Operation(

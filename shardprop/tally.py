@@ -4,42 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
 
-from shardprop.choices import Choice
 from shardprop.hardware import Cluster, Send
 from shardprop.layout import Axes
-from shardprop.rules.vocabulary import Work
+from shardprop.routes.arrays import is_widened_on_cpu
 from shardprop.schedule import Program, Task
-
-# Memory traffic, as shares of the operands' and of the results' bytes. Views and fused operations
-# rarely touch memory, but a replicated one must never look free.
-_TRAFFIC = {
-    Work.VIEW: (0.0, 0.02),
-    Work.FUSED: (0.0, 0.4),
-    Work.REDUCE: (1.0, 1.0),
-    Work.IN_PLACE: (1.0, 0.02),
-    Work.KERNEL: (1.0, 1.0),
-}
-
-
-class Effort(NamedTuple):
-    """What one run of an operation takes."""
-
-    flops: float
-    memory_traffic: float
-    sends: list[Send]
-
-
-@lru_cache(maxsize=1 << 16)
-def effort(choice: Choice) -> Effort:
-    rule, shard, count = choice.among.rule, choice.typical, len(choice.among.op.inputs)
-    reads, writes = _TRAFFIC[rule.work]
-    first = rule.work is Work.IN_PLACE  # that operand is hardly read
-    traffic = reads * sum(choice.bytes[first:count]) + writes * sum(choice.bytes[count:])
-    flops = rule.flops(shard) if rule.flops else 0
-    return Effort(flops, traffic * rule.effort, rule.sends(shard) if rule.sends else [])
 
 
 class Launch(NamedTuple):
@@ -78,9 +48,11 @@ def tally(program: Program, cluster: Cluster) -> Tally:
         sends = []
         if task.step:
             value = task.inputs[0].value
-            sends = task.step.sends(value.shape, value.itemsize, cluster.sizes)
+            adds = task.step.kind in ("all_reduce", "reduce_scatter")
+            wide = adds and cluster.hardware.platform == "cpu" and is_widened_on_cpu(value.dtype)
+            sends = task.step.sends(value.shape, value.itemsize * (1 + wide), cluster.sizes)
         elif task.choice:
-            flops, traffic, sends = effort(task.choice)
+            flops, traffic, sends = task.choice.effort
             total.flops += flops
             total.compute_seconds += cluster.hardware.compute_seconds(flops, traffic)
         elif task.bodies:
@@ -120,7 +92,7 @@ def lockstep_axes(loop: Task) -> Axes:
 def _communicates(program: Program) -> bool:
     return any(
         (task.step and task.step.kind not in ("slice", "mask"))
-        or (task.choice and effort(task.choice).sends)
+        or (task.choice and task.choice.effort.sends)
         or (task.op.name == "while" and task.bodies and lockstep_axes(task))
         for task in program.walk()
     )

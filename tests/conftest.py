@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import hypothesis
+import pytest
 
 pytest_plugins = ["shardprop.pytest_plugin"]
 
@@ -14,3 +15,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def forget_plans():
+    """Tests share functions, and would otherwise find each other's plans."""
+    from shardprop import cache
+
+    cache._shared.clear()

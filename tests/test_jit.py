@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import functools
+import gc
 import pickle
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -96,6 +98,24 @@ def test_a_loop_plans_and_compiles_once(mesh, donate):
             state, _ = step(state, X)
     assert counts == {"plans": 1, "compilations": 1}
     assert_matches(state, wants[-1])
+
+
+def test_wrapping_again_reuses_the_plan_until_caches_are_cleared(mesh):
+    def fn(x):
+        return x.sum(0)
+
+    with counting("") as counts:
+        for _ in range(3):
+            sp.jit(fn, mesh=mesh, in_shardings=[P("data")])(X)
+        assert counts["plans"] == 1
+        jax.clear_caches()
+        sp.jit(fn, mesh=mesh, in_shardings=[P("data")])(X)
+        assert counts["plans"] == 2
+    alive = weakref.ref(fn)
+    del fn
+    jax.clear_caches()
+    gc.collect()
+    assert alive() is None
 
 
 def test_only_state_is_tied(mesh):
@@ -268,6 +288,27 @@ def test_code_written_for_explicit_axes():
     got = sp.jit(fn)(on(mesh, X, "data"))
     assert_matches(got, X.T @ X)
     assert got.sharding.spec == P(None, "data")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_narrow_floats_are_sent_as_predicted(mesh, dtype):
+    def fn(x):
+        return (
+            x.T @ x,
+            jnp.sort(x, 0),
+            jnp.roll(x, 7, 0),
+            jax.lax.scan(lambda c, y: (c + y, c), x[0], x[:0]),
+        )
+
+    run(fn, draw(64, 32, dtype=dtype), mesh=mesh, in_shardings=P("model"), hardware=SHARDS_EAGERLY)
+
+
+def test_samplers_that_loop(mesh):
+    def fn(key, x):
+        return jax.random.poisson(key, abs(x)), jax.random.binomial(key, 9, jax.nn.sigmoid(x))
+
+    planned = sp.jit(fn, mesh=mesh, in_shardings=(None, P("data")), hardware=SHARDS_EAGERLY)
+    assert_matches(planned(jax.random.key(0), X), jax.jit(fn)(jax.random.key(0), X))
 
 
 def test_meshes_with_axes_of_one_device(cpu_mesh):

@@ -53,6 +53,19 @@ def test_collectives_have_the_users_line_and_a_reason(cpu_mesh):
     assert first.reason.startswith("w is split on its contracted dimension")
 
 
+def test_each_call_of_a_cached_library_function_has_its_own_line(cpu_mesh):
+    def fn(x, y):
+        a = jnp.sort(x)
+        b = jax.checkpoint(lambda y: jnp.sort(y))(y)
+        return a, b, jnp.searchsorted(y + 1, a)
+
+    jax.jit(lambda x: jnp.sort(x))(jnp.ones(64))
+    plan = sp.jit(fn, mesh=cpu_mesh(x=8), in_shardings=P("x")).plan(struct(64), struct(64))
+    operations = [op for op in plan.details.operations if op.name in ("sort", "gather")]
+    lines = [f"{__file__}:{fn.__code__.co_firstlineno + offset}" for offset in (1, 2, 3)]
+    assert [op.source for op in operations] == lines
+
+
 def test_a_results_move_is_put_down_to_the_line_that_made_it(cpu_mesh):
     def fn(x):
         y = jnp.sort(x)

@@ -12,7 +12,8 @@ from jax.extend import core, source_info_util
 
 from shardprop import compat
 from shardprop.graph.ir import Block, Op, Value
-from shardprop.graph.origin import Origin, is_library
+from shardprop.graph.origin import Origin
+from shardprop.graph.trace import trace
 from shardprop.layout import Sizes
 
 # Given an equation's operands, a rewrite returns its results, or None to keep it as it is.
@@ -65,13 +66,10 @@ class Builder:
         return self.read(jaxpr, [*values, *operands], name)
 
     def read(self, jaxpr: Any, operands: Sequence[Value], name: str = "") -> list[Value]:
-        caller, scope, borrowed = self.origin, source_info_util.NameStack(), False
+        caller, scope = self.origin, source_info_util.NameStack()
         if caller.eqn is not None:
             scope = caller.scope + caller.eqn.source_info.name_stack
             scope = scope.extend(name) if name else scope
-            # JAX caches a library function's jaxpr, so its tracebacks are of some earlier call.
-            file = jaxpr.debug_info.func_filename
-            borrowed = caller.eqn.primitive.name != "scan" and (not file or is_library(file))
         env = dict(zip([*jaxpr.constvars, *jaxpr.invars], operands, strict=True))
         constant, rewrites = self.context.constant, self.context.rewrites
 
@@ -81,9 +79,7 @@ class Builder:
             ]
 
         for eqn in jaxpr.eqns:
-            self.origin = Origin(
-                eqn, caller.traceback if borrowed else eqn.source_info.traceback, scope
-            )
+            self.origin = Origin(eqn, caller, scope)
             inputs, rewrite = values(eqn.invars), rewrites.get(eqn.primitive.name)
             outputs = rewrite(self, eqn, inputs) if rewrite else None
             env.update(zip(eqn.outvars, self.keep(eqn, inputs) if outputs is None else outputs))
@@ -93,7 +89,7 @@ class Builder:
     def call(self, fn: Callable[..., Any], *operands: Value) -> list[Value]:
         """Add whatever a JAX function of the operands computes."""
         shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
-        return self.inline(jax.make_jaxpr(fn)(*shapes), operands)
+        return self.inline(trace(fn, shapes, jax.sharding.get_abstract_mesh())[0], operands)
 
     def keep(self, eqn: Any, inputs: list[Value], **params: Any) -> list[Value]:
         """Add an equation's own primitive, with any `params` changed."""

@@ -81,6 +81,11 @@ class Op:
     def tensors(self) -> list[Value]:
         return self.inputs + self.outputs
 
+    @property
+    def trips(self) -> float:
+        """How often it runs in one call. A port only renames, so it counts once."""
+        return self.outputs[0].trips if self.outputs and self.name != "port" else 1.0
+
     def adopt_outputs(self) -> Op:
         for index, value in enumerate(self.outputs, len(self.inputs)):
             value.producer = Use(self, index)

@@ -20,7 +20,7 @@ _TRACER = _OURS + "graph/trace.py"
 
 class Origin(NamedTuple):
     eqn: Any = None
-    traceback: Any = None
+    caller: Origin | None = None  # the call or the region that holds the equation
     scope: Any = None  # the name stack of the inlined calls around the equation
 
     @contextlib.contextmanager
@@ -32,7 +32,7 @@ class Origin(NamedTuple):
         mesh = jax.sharding.get_abstract_mesh()
         names = source_info_util.current_name_stack() + self.scope + self.eqn.source_info.name_stack
         with (
-            source_info_util.user_context(self.traceback, name_stack=names),
+            source_info_util.user_context(self._frame()[0], name_stack=names),
             self.eqn.ctx.manager,
             jax.sharding.use_abstract_mesh(mesh),  # the manager puts back the one of the trace
         ):
@@ -40,16 +40,24 @@ class Origin(NamedTuple):
 
     def source(self) -> str:
         """`file:line` of the user's own code, or of the library if it holds the whole function."""
-        found = ""
-        codes, offsets = self.traceback.raw_frames() if self.traceback else ((), ())
-        for code, offset in zip(codes, offsets):
-            file = code.co_filename
-            if file == _TRACER:
-                break
-            if not is_library(file):
-                return _line(code, offset)
-            if not found and not file.startswith((_JAX, _OURS)):
-                found = _line(code, offset)
+        _, code, offset = self._frame()
+        return _line(code, offset) if code else ""
+
+    def _frame(self) -> tuple[Any, Any, int]:
+        """A traceback ends where its jaxpr was traced, so a library's goes on in its caller's."""
+        origin: Origin | None = self
+        found = self.eqn and self.eqn.source_info.traceback, None, 0
+        while origin and origin.eqn:
+            traceback = origin.eqn.source_info.traceback
+            for code, offset in zip(*traceback.raw_frames()) if traceback else ():
+                file = code.co_filename
+                if file == _TRACER:
+                    break
+                if not is_library(file):
+                    return traceback, code, offset
+                if not found[1] and not file.startswith((_JAX, _OURS)):
+                    found = traceback, code, offset
+            origin = origin.caller
         return found
 
 

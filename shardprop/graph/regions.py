@@ -93,6 +93,11 @@ def barrier(builder: Builder, values: Sequence[Value]) -> list[Value]:
 def _scan(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     params, origin = eqn.params, builder.origin
     fixed, carried = compat.scan_counts(params)
+    if not params["length"]:
+        empty = [var.aval for var in eqn.outvars[carried:]]
+        return inputs[fixed : fixed + carried] + builder.call(
+            lambda: [lax.full_like(a, 0) for a in empty]
+        )
     consts = _entries(builder, inputs[:fixed], "constant")
     carries = _entries(builder, inputs[fixed : fixed + carried], "carry", 2)
     slices = [

@@ -12,7 +12,6 @@ from shardprop.choices import Choice, Choices, Claim, Claims, in_order
 from shardprop.layout import Axes, Layout, Shape
 from shardprop.optimise.offers import Offer
 from shardprop.routes.route import Router
-from shardprop.tally import effort
 
 _OUT_OF_ORDER = 1e-3  # between equals, axes keep the order of the mesh
 _TIE = 1e-9  # seconds: between equals, fewer claims win
@@ -77,7 +76,7 @@ class Menus:
 
     def seconds(self, choice: Choice) -> float:
         if choice not in self._seconds:
-            cluster, (flops, traffic, sends) = self.router.cluster, effort(choice)
+            cluster, (flops, traffic, sends) = self.router.cluster, choice.effort
             work = cluster.hardware.compute_seconds(flops, traffic) + _TIE * len(choice.claims)
             axes = choice.among.axes
             pairs = itertools.pairwise(choice.claims)

@@ -53,10 +53,12 @@ class Problem:
         self.ops.sort(key=lambda pair: pair[0])
         self.offers = [offered[op] for _, op in self.ops]
         self.unsharded: State = [catalogue.of[op].unsharded for _, op in self.ops]
-        self.propagated: State = [propagated[op] for _, op in self.ops]
+        self.propagated: State = [
+            propagated[op] if offered[op] else catalogue.of[op].unsharded for _, op in self.ops
+        ]
         self.trips = [0.0] * len(self.ops)
         for op in graph.nodes:
-            self.trips[self.variable[op]] += min([value.trips for value in op.outputs], default=1)
+            self.trips[self.variable[op]] += op.trips
         self.weights: dict[Edge, float] = defaultdict(float)
         self._edge_into: dict[Use, Edge] = {}
         for source, target, weight in links:

@@ -32,6 +32,7 @@ def save(plan: Plan, path: str | os.PathLike[str]) -> None:
     document = _encode(
         plan, _relocator(lambda file: Path(os.path.relpath(file, target.parent)).as_posix())
     )
+    document = _parse(json.dumps(document))
     document["checksum"] = _checksum(document)
     entries = (f"  {_dumps(key)}: {_lines(value)}" for key, value in document.items())
     write_atomically(target, "{\n" + ",\n".join(entries) + "\n}\n")
@@ -53,7 +54,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 def load(path: str | os.PathLike[str]) -> Plan:
     try:
-        document = json.loads(Path(path).read_bytes())
+        document = _parse(Path(path).read_bytes())
     except (ValueError, RecursionError) as failure:
         raise ShardingError(f"{path} is truncated, or is not JSON: {failure}. {_REMEDY}") from None
     version = document.get(_KEY) if isinstance(document, dict) else None
@@ -89,6 +90,13 @@ def _relocator(move: _Relocate) -> _Relocate:
     return relocate
 
 
+def _parse(text: str | bytes) -> Any:
+    """Formatters write 2.0 as 2, and 2 as 2.0. Both are read as 2."""
+    return json.loads(
+        text, parse_float=lambda word: int(x) if (x := float(word)).is_integer() else x
+    )
+
+
 def _dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
@@ -100,9 +108,8 @@ def _lines(value: Any) -> str:
 
 
 def _checksum(document: dict[str, Any]) -> str:
-    """Of the content alone: formatters reindent, sort keys and write 2.0 as 2."""
-    content = json.loads(json.dumps(document), parse_int=float)
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    """Of the content alone, however it is indented and its keys are ordered."""
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
 def _encode(plan: Plan, relocate: _Relocate) -> dict[str, Any]:

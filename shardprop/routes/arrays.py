@@ -15,12 +15,22 @@ def is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def on_bits(fn: Callable[..., Array], *operands: Array) -> Array:
+def is_widened_on_cpu(dtype: Any) -> bool:
+    """XLA's CPU back end sends these floats at twice their width."""
+    return jnp.issubdtype(dtype, np.floating) and dtype.itemsize <= 2 and dtype != np.float16
+
+
+def on_bits(fn: Callable[..., Any], *operands: Array) -> Any:
     """Apply a function that only moves data. Keys pass through it with one more dimension."""
-    if not is_key(operands[0].dtype):
-        return fn(*operands)
-    moved = fn(*map(jax.random.key_data, operands))
-    return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(operands[0]))
+    dtype, device = operands[0].dtype, jax.sharding.get_abstract_mesh().abstract_device
+    if is_key(dtype):
+        moved = fn(*map(jax.random.key_data, operands))
+        return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(operands[0]))
+    if is_widened_on_cpu(dtype) and device and device.device_kind == "cpu":
+        words = f"uint{jnp.finfo(dtype).bits}"
+        moved = fn(*(lax.bitcast_convert_type(x, words) for x in operands))
+        return lax.bitcast_convert_type(moved, dtype)
+    return fn(*operands)
 
 
 def pad(x: Array, dim: int, before: int, after: int) -> Array:

@@ -33,13 +33,12 @@ class Round:
     by_sender: dict[int, Transfer] = field(default_factory=dict)
     by_receiver: dict[int, Transfer] = field(default_factory=dict)
 
-    def admits(self, move: Transfer) -> bool:
-        return (
-            self.local == (move.sender == move.receiver)
-            and move.sender not in self.by_sender
-            and move.receiver not in self.by_receiver
-            and all(mine >= its for mine, its in zip(self.size, move.size))
-        )
+    def has_room(self, move: Transfer) -> bool:
+        fits = all(mine >= its for mine, its in zip(self.size, move.size))
+        return fits and self.local == (move.sender == move.receiver)
+
+    def add(self, move: Transfer) -> None:
+        self.by_sender[move.sender] = self.by_receiver[move.receiver] = move
 
 
 class Exchange(NamedTuple):
@@ -75,11 +74,31 @@ def _in_rounds(transfers: Iterable[Transfer]) -> tuple[Round, ...]:
 
     rounds: list[Round] = []
     for move in sorted(transfers, key=order):
-        round_ = next((r for r in rounds if r.admits(move)), None)
-        if round_ is None:
-            rounds.append(round_ := Round(move.sender == move.receiver, move.size))
-        round_.by_sender[move.sender] = round_.by_receiver[move.receiver] = move
+        roomy = [round_ for round_ in rounds if round_.has_room(move)]
+        sending = [round_ for round_ in roomy if move.sender not in round_.by_sender]
+        receiving = [round_ for round_ in roomy if move.receiver not in round_.by_receiver]
+        found = next((round_ for round_ in sending if round_ in receiving), None)
+        if not found and sending and receiving and sending[0].size == receiving[0].size:
+            _free_receiver(move.receiver, found := sending[0], receiving[0])
+        if not found:
+            rounds.append(found := Round(move.sender == move.receiver, move.size))
+        found.add(move)
     return tuple(rounds)
+
+
+def _free_receiver(receiver: int, busy: Round, idle: Round) -> None:
+    """Swap a chain of transfers between two rounds, which saves a round (König's theorem)."""
+    chain: list[tuple[Transfer, Round, Round]] = []
+    while move := busy.by_receiver.get(receiver):
+        chain.append((move, busy, idle))
+        if not (move := idle.by_sender.get(move.sender)):
+            break
+        chain.append((move, idle, busy))
+        receiver = move.receiver
+    for move, old, _ in chain:
+        del old.by_sender[move.sender], old.by_receiver[move.receiver]
+    for move, _, new in chain:
+        new.add(move)
 
 
 class Piece(NamedTuple):

@@ -158,6 +158,9 @@ class Router:
             rounds, share = _exchange_estimate(shape, step.source, step.target, self.sizes)
             return latency * rounds, share / bandwidth + copy / 4
         (send,) = step.sends(shape, 1 / math.prod(shape), self.sizes)
+        changed = sum(old != new for old, new in zip(step.source.dims, step.target.dims))
+        if step.kind == "all_gather" and changed > 1 and self.cluster.hardware.platform == "cpu":
+            return latency, send.wire_bytes / bandwidth + copy  # sorting the blocks is a slow pass
         return latency * (_MERGED if step.kind == "all_reduce" else 1), send.wire_bytes / bandwidth
 
 
@@ -195,7 +198,8 @@ class _Moves:
             return
         pending = [axis for axis in source.partial if axis not in target.partial]
         wrong = [a for cuts, kept in zip(source.dims, self.kept) for a in axes_of(cuts[kept:])]
-        found = itertools.chain(self._reductions(pending), self._relocations(wrong))
+        # Between equals, minor dimensions go first: XLA transposes them, best while they are small.
+        found = itertools.chain(self._reductions(pending), self._relocations(wrong[::-1]))
         yield from dict.fromkeys(found)
         if not pending:
             yield from self._finishes(wrong)

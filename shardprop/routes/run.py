@@ -26,7 +26,8 @@ def run_step(step: Step, shape: Shape, sizes: Sizes, x: Array) -> Array:
         source, target = (Layout(end.dims[1:], end.partial) for end in (step.source, step.target))
         layer = step._replace(source=source, target=target)
         return lax.map(partial(run_step, layer, shape[1:], sizes), x)
-    return arrays.on_bits(partial(_run, step, step.target.local_shape(shape, sizes), sizes), x)
+    run = partial(_run, step, step.target.local_shape(shape, sizes), sizes)
+    return run(x) if step.kind in ("reduce_scatter", "mask") else arrays.on_bits(run, x)
 
 
 def run_together(
@@ -42,7 +43,11 @@ def run_together(
         flat = lax.psum_scatter(jnp.concatenate([lax.collapse(x, 1) for x in operands], 1), axes)
     else:
         flat = jnp.concatenate([x.ravel() for x in operands])
-        flat = lax.psum(flat, axes) if kind == "all_reduce" else lax.all_gather(flat, axes)
+        flat = (
+            lax.psum(flat, axes)
+            if kind == "all_reduce"
+            else arrays.on_bits(partial(lax.all_gather, axis_name=axes), flat)
+        )
     if kind != "all_gather":
         parts = lax.split(flat, [math.prod(shape) for shape in shapes])
         return [part.reshape(shape) for part, shape in zip(parts, shapes)]

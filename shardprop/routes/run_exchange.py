@@ -13,6 +13,8 @@ from shardprop.layout import Sizes
 from shardprop.routes import arrays
 from shardprop.routes.exchange import Exchange, Round, Transfer
 
+_MOST_SLOT_ROUNDS = 5
+
 
 def run_exchange(exchange: Exchange, sizes: Sizes, *operands: Array) -> Array:
     return arrays.on_bits(_Runner(exchange, sizes).run, *operands)
@@ -30,6 +32,8 @@ class _Runner:
             shape[dim] = extent
         if tiles := self._tiles():
             return self._side_by_side(tiles, operands, shape)
+        if (index := self._slotted_dim()) is not None:
+            return self._in_slots(index, operands)
         rounds = exchange.rounds
         if rounds and rounds[0].local:  # the device's own data, shifted, is the background
             moves = rounds[0].by_sender
@@ -74,6 +78,36 @@ class _Runner:
                 return []
             end = start + round_.size[0]
         return tiles
+
+    def _slotted_dim(self) -> int | None:
+        """Which of `dims`, if the result is a few equal slots along one, each filled by a round."""
+        exchange = self.exchange
+        if not 0 < len(exchange.rounds) <= _MOST_SLOT_ROUNDS:
+            return None
+        size = exchange.rounds[0].size
+        moves = [move for round_ in exchange.rounds for move in round_.by_sender.values()]
+        aligned = all(m.size == size and not np.mod(m.target, size).any() for m in moves)
+        cut = [i for i, extent in enumerate(exchange.extent) if extent != size[i]] or [0]
+        slots, rest = divmod(exchange.extent[cut[0]], size[cut[0]])
+        return (
+            cut[0]
+            if aligned and len(cut) == 1 and not rest and slots <= _MOST_SLOT_ROUNDS
+            else None
+        )
+
+    def _in_slots(self, index: int, operands: Sequence[Array]) -> Array:
+        """One pass over the result, where writing round by round would take several."""
+        rounds, slots = self.exchange.rounds, []
+        boxes = [self._deliver(round_, operands) for round_ in rounds]
+        for start in range(0, self.exchange.extent[index], rounds[0].size[index]):
+            filled = {
+                device: number
+                for number, round_ in enumerate(rounds)
+                for device, move in round_.by_receiver.items()
+                if move.target[index] == start
+            }
+            slots.append(lax.select_n(self._lookup(filled or {0: 0}), *boxes))
+        return lax.concatenate(slots, self.exchange.dims[index])
 
     def _lookup(self, table: dict[int, Any], default: int | None = None) -> Any:
         """This device's entry: an int if all agree. With no default, absent ones do not matter."""

@@ -105,7 +105,7 @@ def _scatter(op: Op) -> Rule:
     operation = op.name.removeprefix("scatter-")
     adds, ranks = (
         operation in ("add", "sub"),
-        operation in ("min", "max") and table.dtype.kind != "c",
+        operation in ("min", "max") and not jnp.issubdtype(table.dtype, np.complexfloating),
     )
     spread = Factor(exchanges=True) if ranks else None
     if adds and (spread := summed(op)):
