@@ -16,6 +16,7 @@ from shardprop.rules.registry import RULES
 from shardprop.traced import Traced
 
 _MOST_PATIENCE = 1024
+_MOST_SHARED = 4  # sets of options, for one function
 
 
 class Habit:
@@ -58,5 +59,8 @@ def cache_for(fn: Callable[..., Any], options: object) -> Cache:
     leaves, tree = jax.tree.flatten(options)
     with contextlib.suppress(TypeError):  # it cannot be hashed, or weakly referred to
         caches = _shared.setdefault(fn, {})
-        return caches.setdefault((tree, *leaves, *RULES.values()), Cache())
+        cache = caches.setdefault((tree, *leaves, *RULES.values()), Cache())
+        for key in list(caches)[:-_MOST_SHARED]:
+            caches.pop(key, None)
+        return cache
     return Cache()

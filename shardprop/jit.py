@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -88,9 +89,9 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not compat.is_eager():
             return self._under_transformation(args, kwargs)
-        form, dynamic = (
-            self._signature.split(args, kwargs) if kwargs or self._static else (None, args)
-        )
+        form, dynamic = None, args
+        if kwargs or self._static:
+            form, dynamic = self._signature.split(args, kwargs)
         try:
             habit = self._cache.habits[form]
         except (KeyError, TypeError):
@@ -103,138 +104,114 @@ class Jitted:
                 failure = raised
         if jax.config.jax_disable_jit:
             return self._fn(*args, **kwargs)
-        executable, leaves, misplaced = self._prepare(form or Form(len(args), (), ()), dynamic)
+        call = self._describe(form or Form(len(args), (), ()), dynamic)
+        executable, misplaced = self._prepare(call)
         if failure and guess is executable.call and not misplaced:
             raise failure  # the guess was right, so the error is the function's own
         habit.note(executable, direct=not misplaced)
-        return executable.call(*(executable.place(leaves, misplaced) if misplaced else dynamic))
+        return executable.run(call.leaves, misplaced) if misplaced else executable.call(*dynamic)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arrays or `ShapeDtypeStruct`s."""
-        return self._executable(*self._signature.split(args, kwargs)).plan
+        return self._executable(self._describe(*self._signature.split(args, kwargs))).plan
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """The planned program, traced. Like the compiled one, it takes no static arguments."""
-        return self._trace(args, kwargs)[1]
+        call = self._describe(*self._signature.split(args, kwargs))
+        return self._executable(call).trace(call.leaves)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        executable, traced = self._trace(args, kwargs)
-        if isinstance(executable.mesh, jax.sharding.Mesh):
-            return traced.lower()
-        return traced.lower(lowering_platforms=(executable.plan.hardware.platform,))
+        call = self._describe(*self._signature.split(args, kwargs))
+        executable = self._executable(call)
+        abstract = isinstance(executable.mesh, jax.sharding.AbstractMesh)
+        platforms = (executable.plan.hardware.platform,) if abstract else None
+        return executable.trace(call.leaves).lower(lowering_platforms=platforms)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The results' shapes, with their planned shardings."""
         return self.trace(*args, **kwargs).out_info
 
-    def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Executable, Any]:
-        form, dynamic = self._signature.split(args, kwargs)
-        executable, leaves = self._executable(form, dynamic), jax.tree.leaves(dynamic, is_tensor)
-        structs = executable.structs(leaves, range(len(leaves)))
-        if not form.keywords:
-            return executable, executable.call.trace(*structs)
-        # `in_shardings` forbids keywords, so here the stand-ins alone carry the layouts.
-        count = len(structs) - len(form.keywords)
-        donated = executable.traced.donations
-        by_name = executable.jit(
-            lambda *xs, **named: executable.body(*xs, *(named[name] for name in form.keywords)),
-            donate_argnums=[index for index in donated if index < count],
-            donate_argnames=[form.keywords[index - count] for index in donated if index >= count],
-        )
-        return executable, by_name.trace(
-            *structs[:count], **dict(zip(form.keywords, structs[count:]))
-        )
-
-    def _key(self, form: Form, args: Sequence[Any]) -> tuple[tuple[object, ...], list[Any]]:
+    def _describe(self, form: Form, args: Sequence[Any]) -> _Call:
         leaves, tree = jax.tree.flatten(tuple(args), is_tensor)
         try:
             kinds = tuple(map(type_of, leaves))
         except TypeError as failure:
-            paths = (
-                p
-                for name, arg in zip(self._signature.names(form), args)
-                for p in leaf_paths(arg, name)
-            )
-            path = next(
-                p
-                for p, leaf in zip(paths, leaves)
-                if not is_tensor(leaf) and not compat.is_jax_type(leaf)
+            paths = itertools.chain(*map(leaf_paths, args, self._signature.names(form)))
+            bad = (
+                p for p, x in zip(paths, leaves) if not is_tensor(x) and not compat.is_jax_type(x)
             )
             raise TypeError(
-                f"{path} is not an array: {failure} If it is a setting, list it in static_argnames."
+                f"{next(bad)} is not an array: {failure} If it is a setting, list it in "
+                "static_argnames."
             ) from None
-        return (
-            _hashable(form),
-            tree,
-            kinds,
-            tuple(map(is_tensor, leaves)),
-            compat.trace_context(),
-        ), leaves
+        key = _hashable(form), tree, kinds, tuple(map(is_tensor, leaves)), compat.trace_context()
+        return _Call(form, args, leaves, key)
 
-    def _executable(self, form: Form, args: Sequence[Any]) -> Executable:
-        key, leaves = self._key(form, args)
-        mesh = self._options.mesh_for(map(sharding_of, leaves))
+    def _mesh(self, call: _Call) -> AnyMesh:
+        return self._options.mesh_for(map(sharding_of, call.leaves))
+
+    def _traced(self, call: _Call, mesh: AnyMesh) -> Traced:
+        return Traced(self._fn, self._signature, self._options, call.form, call.args, mesh)
+
+    def _executable(self, call: _Call) -> Executable:
+        mesh, known = self._mesh(call), self._cache.traced
         with self._cache.lock:
-            if (key, mesh) not in self._cache.traced:
-                self._cache.traced[key, mesh] = (
-                    Traced(self._fn, self._signature, self._options, form, args, mesh),
-                    [],
-                )
-            traced, executables = self._cache.traced[key, mesh]
-            found = next((each for each in executables if each.serves(leaves)), None)
+            if (call.key, mesh) not in known:
+                known[call.key, mesh] = self._traced(call, mesh), []
+            traced, executables = known[call.key, mesh]
+            found = next((each for each in executables if each.serves(call.leaves)), None)
             if found is None:
-                executables.append(found := Executable(traced, leaves))
+                executables.append(found := Executable(traced, call.leaves))
             return found
 
-    def _prepare(self, form: Form, args: Sequence[Any]) -> tuple[Executable, list[Any], list[int]]:
-        """A checked executable, the arguments' leaves, and which of them it needs moved."""
-        key, leaves = self._key(form, args)
-        key = (
-            key,
-            *(
-                (x.spec, sharding_of(x.storage))
-                if is_tensor(x)
-                else (sharding_of(x), getattr(x, "committed", 0))
-                for x in leaves
-            ),
-        )
-        if key not in self._cache.placements:
+    def _prepare(self, call: _Call) -> tuple[Executable, list[int]]:
+        """A checked executable, and the leaves that it needs moved."""
+        key, known = (call.key, *map(_placement, call.leaves)), self._cache.placements
+        if (found := known.get(key)) is None:
             with self._cache.lock:
-                executable = self._checked(form, args, leaves)
-                self._cache.placements[key] = executable, executable.misplaced(leaves)
-        executable, misplaced = self._cache.placements[key]
-        return executable, leaves, misplaced
+                executable = self._checked(call)
+                found = known[key] = executable, executable.misplaced(call.leaves)
+        return found
 
-    def _checked(self, form: Form, args: Sequence[Any], leaves: list[Any]) -> Executable:
-        mesh = self._options.mesh_for(map(sharding_of, leaves))
+    def _checked(self, call: _Call) -> Executable:
         try:
-            executable = self._executable(form, args)
+            executable = self._executable(call)
             executable.check_runnable()
         except Exception as failure:
-            hosts.share_failure(mesh, failure)
+            hosts.share_failure(self._mesh(call), failure)
             raise
         if not executable.ready:
-            hosts.agree(mesh, executable.facts)
-            executable.keep_limit(leaves)
+            hosts.agree(executable.mesh, executable.facts)
+            executable.keep_limit(call.leaves)
             executable.ready = True
         return executable
 
     def _under_transformation(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if (
-            jax.sharding.get_abstract_mesh().manual_axes
-        ):  # inside shard_map, there is nothing to plan
-            return self._fn(*args, **kwargs)
-        form, dynamic = self._signature.split(args, kwargs)
-        key, leaves = self._key(form, dynamic)
-        mesh = self._options.mesh_for(map(sharding_of, leaves))
-        call = self._cache.nested.get((key, mesh))
-        if call is None:
-            call, reusable = transforms.transformable(
-                Traced(self._fn, self._signature, self._options, form, dynamic, mesh)
-            )
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            return self._fn(*args, **kwargs)  # inside shard_map, there is nothing to plan
+        call = self._describe(*self._signature.split(args, kwargs))
+        mesh = self._mesh(call)
+        fn = self._cache.nested.get((call.key, mesh))
+        if fn is None:
+            fn, reusable = transforms.transformable(self._traced(call, mesh))
             if reusable:
-                self._cache.nested[key, mesh] = call
-        return call(*leaves)
+                self._cache.nested[call.key, mesh] = fn
+        return fn(*call.leaves)
+
+
+class _Call(NamedTuple):
+    """A call's dynamic arguments. Calls with equal keys trace alike."""
+
+    form: Form
+    args: Sequence[Any]
+    leaves: list[Any]
+    key: tuple[object, ...]
+
+
+def _placement(leaf: Any) -> tuple[object, object]:
+    if is_tensor(leaf):
+        return leaf.spec, sharding_of(leaf.storage)
+    return sharding_of(leaf), getattr(leaf, "committed", False)
 
 
 class _Method:
@@ -248,11 +225,8 @@ class _Method:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._jitted, name)
-        return (
-            types.MethodType(found, self._instance)
-            if name in ("plan", "trace", "lower", "eval_shape")
-            else found
-        )
+        takes_instance = name in ("plan", "trace", "lower", "eval_shape")
+        return types.MethodType(found, self._instance) if takes_instance else found
 
 
 def _hashable(form: Form | None) -> Form | None:

@@ -17,8 +17,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardprop import compat
+from shardprop.boundary import with_explicit_types
 from shardprop.errors import ShardingError
-from shardprop.executable import with_explicit_types
 from shardprop.graph.build import End
 from shardprop.hardware import Hardware
 from shardprop.layout import Pin, axes_of
@@ -67,9 +67,7 @@ def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
 
     if traced.mesh.explicit_axes:
         specs = (pin.layout.partition_spec() if pin else PartitionSpec() for pin in outs)
-        run = with_explicit_types(
-            run, traced.mesh, [NamedSharding(traced.mesh, spec) for spec in specs]
-        )
+        run = with_explicit_types(run, traced.mesh, list(specs))
     jitted = jax.jit(run)
 
     def call(*leaves: Any) -> Any:

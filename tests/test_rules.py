@@ -276,6 +276,7 @@ CASES = {
         ),
     ),
     "gamma": (grad(lambda a, k: random.gamma(k, a)), UNIT[:3] + 1, key()),
+    "poisson": (lambda k, a: random.poisson(k, a), key(), np.abs(X[:2, :2])),
     "bit generator": (lambda w: lax.rng_bit_generator(w, (4, 4)), WORDS[:4]),
     "scan": (lambda c, xs: lax.scan(lambda c, x: (c + x, c), c, xs, reverse=True), V, draw(3, 7)),
     "vmapped while": (vmapped_while, draw(5, 2)),
@@ -358,6 +359,7 @@ def test_every_rule_is_validated():
         for maker in RULES.values()
         if maker.__module__.startswith("shardprop.rules.") and maker.__doc__
     }
-    # These two run the user's own partitioning, which needs the mesh: see test_inner_features.
-    unseen = {maker.__name__ for maker in built_in - seen} - {"_empty"}  # JAX 0.10 never emits it
-    assert unseen == {"_shard_map", "_custom_partitioning"}
+    # XLA partitions these. Two need the mesh (see test_inner_features), and one needs a GPU.
+    newer = {"_empty", "_poisson"}  # JAX 0.10 emits neither
+    unseen = {maker.__name__ for maker in built_in - seen} - newer
+    assert unseen == {"_shard_map", "_custom_partitioning", "_cudnn_attention"}

@@ -25,6 +25,9 @@ _OUTSIDE = {
     "shard_map",
     "sharding_constraint",
     "device_put",
+    "random_poisson",
+    "dot_product_attention_fwd_wrapper",
+    "dot_product_attention_bwd_wrapper",
 }
 
 

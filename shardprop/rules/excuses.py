@@ -15,7 +15,8 @@ _EXCUSES = {
     "JAX uses them while it differentiates or lowers, and leaves none in a traced program.": """
         accum_grad_in_ref broadcast_to call_hi_primitive_linearized create_linear custom_lin
         custom_jvp_call_jaxpr empty2 from_edtype iota_2x32_shape select_and_scatter tie to_edtype
-        unreachable zeros_like
+        unreachable zeros_like dot_product_attention_bwd dot_product_attention_fwd
+        dot_product_attention_fp8_bwd dot_product_attention_fp8_fwd scaled_matmul
     """,
     "They make or take tokens, boxes and other values that have no layout.": """
         after_all box_get box_set create_token log_extend log_read new_box new_log pin run_state
@@ -32,11 +33,8 @@ _EXCUSES = {
     """,
     "They are block-scaled or fused kernels for accelerators, on which no rule has been validated; "
     "declare them with `sp.local`.": """
-        dot_general_ext dot_product_attention_bwd dot_product_attention_bwd_wrapper
-        dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper
-        dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper
-        dot_product_attention_fwd dot_product_attention_fwd_wrapper scaled_dot scaled_matmul
-        scaled_matmul_wrapper
+        dot_general_ext dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd_wrapper
+        scaled_dot scaled_matmul_wrapper
     """,
 }
 

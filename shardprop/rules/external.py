@@ -13,7 +13,7 @@ from shardprop.graph.ir import Op
 from shardprop.hardware import Send
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
-from shardprop.rules.vocabulary import Rule, factors_of, label
+from shardprop.rules.vocabulary import Factor, Rule, factors_of, label
 
 
 @rule("pure_callback io_callback debug_callback debug_print check inspect_sharding dce_sink")
@@ -64,6 +64,27 @@ def _custom_partitioning(op: Op) -> Rule:
         compound = [name for name in mapping if not isinstance(name, str)]
         dims.append([None if name in whole or name in compound else name for name in names])
     return Rule(factors_of(op, dims, ()), effort=4)
+
+
+@rule("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
+def _cudnn_attention(op: Op) -> Rule:
+    """The batch, and the heads if there is no bias. Its own partitioning runs."""
+    query, key, _, bias = op.inputs[:4]
+    heads = 2 if op.params["layout"] == 0 else 1  # BTNH or BNTH
+    dims = []
+    for value in op.tensors:
+        names: list[str | None] = [None] * len(value.shape)
+        if value.size and value.shape[:1] == query.shape[:1]:
+            names[0] = "batch"
+        if len(value.shape) > 2 and not bias.size:
+            names[heads if len(value.shape) == 4 else 1] = "heads"
+        dims.append(names)
+
+    def flops(shard: Shard) -> float:
+        products = 2 if op.name.endswith("fwd_wrapper") else 5
+        return 2 * products * math.prod(shard.shapes[0]) * key.shape[3 - heads]
+
+    return Rule(label(dims, {"heads": Factor(divides=key.shape[heads])}), flops=flops)
 
 
 _COLLECTIVES = {

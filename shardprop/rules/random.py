@@ -131,7 +131,16 @@ def _derive(op: Op) -> Rule:
     return Rule(aligned(op) if _is_threefry(op.outputs[0].dtype) else {}, effort=10)
 
 
-@rule("rng_bit_generator rng_uniform random_poisson")
+@rule("random_poisson")
+def _poisson(op: Op) -> Rule:
+    """Every dimension. XLA partitions its loop, whose small all-reduces the plan does not count."""
+    shape = op.outputs[0].shape
+    return Rule(
+        label([range(len(shape)) if v.shape == shape else () for v in op.tensors]), effort=100
+    )
+
+
+@rule("rng_bit_generator rng_uniform")
 def _sequential(op: Op) -> Rule:
     """Nothing: each draw depends on the whole shape, so they run replicated."""
     return Rule(effort=20)

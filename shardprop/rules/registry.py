@@ -44,6 +44,6 @@ def rule_for(op: Op) -> Rule | None:
     """None for a primitive without a rule, which runs replicated."""
     maker = RULES.get(op.name)
     sizes = [value.size for value in (op.tensors if maker else op.outputs)]
-    if op.primitive and op.name != "shard_map" and (0 in sizes if maker else set(sizes) == {0}):
+    if op.primitive and not op.outside and (0 in sizes if maker else set(sizes) == {0}):
         return Rule()  # an empty value has nothing to divide, and collectives refuse it
     return maker(op) if maker else None
