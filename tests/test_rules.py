@@ -220,6 +220,7 @@ CASES = {
         UNIT,
     ),
     "fft": (lambda a: jnp.fft.irfftn(jnp.fft.rfftn(a) * 2), X),
+    "fft of one point": (lambda a: jnp.fft.irfft(jnp.fft.rfft(a) * 1j + 2, 1), X[:3, :1]),
     "cholesky": (
         lambda a: (linalg.cholesky(a), linalg.symmetric_product(a, a, symmetrize_output=True)),
         POSITIVE,

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import math
 
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
 from shardprop.graph.ir import Op
 from shardprop.rules.registry import rule
+from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Place, Rule, label
 
 
@@ -44,5 +49,14 @@ def _solve(op: Op) -> Rule:
 @rule("fft")
 def _fft(op: Op) -> Rule:
     """Every dimension but the one being transformed, which takes turns with the others."""
-    batch = range(len(op.inputs[0].shape) - 1)
-    return Rule(label([batch, batch]), effort=1 + math.log2(op.params["fft_lengths"][0]) / 4)
+    batch, (length,) = range(len(op.inputs[0].shape) - 1), op.params["fft_lengths"]
+
+    def local(shard: Shard, x: Array) -> Array:
+        # JAX 0.10 can give a dimension of size 1 a memory order that its CPU FFT then refuses.
+        if length == 1:  # a single point is its own transform
+            dtype = op.outputs[0].dtype
+            return x.astype(dtype) if jnp.issubdtype(dtype, np.complexfloating) else x.real
+        rows = [size for size in x.shape[:-1] if size > 1]
+        return shard.bind(x.reshape(*rows, -1)).reshape(shard.shapes[1])
+
+    return Rule(label([batch, batch]), local, effort=1 + math.log2(length) / 4)
