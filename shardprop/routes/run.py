@@ -84,10 +84,12 @@ def _run(step: Step, result_shape: Shape, sizes: Sizes, x: Array) -> Array:
         x = lax.psum_scatter(x, step.axes, scatter_dimension=into, tiled=True)
     elif step.kind == "reduce_scatter":
         x = lax.psum_scatter(_split(x, added, step.axes, sizes), step.axes)
-    elif into is not None and out_of is not None:
+    elif into is not None and out_of is not None and 1 not in (*x.shape, *result_shape):
         x = lax.all_to_all(x, step.axes, into, out_of, tiled=True)
     else:
-        x = lax.all_to_all(_split(x, added, step.axes, sizes), step.axes, 0, 0, tiled=True)
+        # Flat, because JAX 0.10 cannot compile some exchanges of blocks with a dimension of size 1.
+        shares = _split(x, added, step.axes, sizes)
+        x = lax.all_to_all(shares.ravel(), step.axes, 0, 0, tiled=True).reshape(shares.shape)
         x = _merge(x, dropped, sizes)
     return arrays.resize(x, result_shape)
 
