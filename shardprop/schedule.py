@@ -105,9 +105,8 @@ class _Scheduler:
                 _Scheduler(graph, chosen, router, repeats, each).program for each in op.blocks
             ]
             outputs = [self._produce(value) for value in op.outputs]
-            self.program.tasks.append(
-                task := Task(op, inputs, outputs, chosen.get(op), bodies=bodies)
-            )
+            task = Task(op, inputs, outputs, chosen.get(op), bodies=bodies)
+            self.program.tasks.append(task)
             if narrows(op):
                 self.casts[outputs[0]] = task
             elif op.feeds:
@@ -150,9 +149,8 @@ class _Scheduler:
         holder = self.graph.holders.get(value)
         if holder is None:
             return made
-        return self.copies[value].get(self.chosen[holder].layouts[0]) or self._move(
-            made, Use(holder, 0), use.op
-        )
+        kept = self.copies[value].get(self.chosen[holder].layouts[0])
+        return kept or self._move(made, Use(holder, 0), use.op)
 
     def _move(self, copy: Copy, use: Use, reader: Op, reuse: bool = True) -> Copy:
         value, copies = copy.value, self.copies[copy.value]

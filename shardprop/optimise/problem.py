@@ -49,14 +49,14 @@ class Problem:
                 kinds, [(number[a.op], a.index, number[b.op], b.index) for a, b, _ in links]
             )
         self.variable = dict(zip(graph.nodes, groups))
-        self.ops = list({self.variable[op]: op for op in graph.nodes}.items())
-        self.ops.sort(key=lambda pair: pair[0])
-        self.offers = [offered[op] for _, op in self.ops]
-        self.unsharded: State = [catalogue.of[op].unsharded for _, op in self.ops]
+        typical = dict(zip(groups, graph.nodes))  # one node of each variable
+        ops = [typical[variable] for variable in range(len(typical))]
+        self.offers = [offered[op] for op in ops]
+        self.unsharded: State = [catalogue.of[op].unsharded for op in ops]
         self.propagated: State = [
-            propagated[op] if offered[op] else catalogue.of[op].unsharded for _, op in self.ops
+            propagated[op] if offered[op] else catalogue.of[op].unsharded for op in ops
         ]
-        self.trips = [0.0] * len(self.ops)
+        self.trips = [0.0] * len(ops)
         for op in graph.nodes:
             self.trips[self.variable[op]] += op.trips
         self.weights: dict[Edge, float] = defaultdict(float)
@@ -65,11 +65,11 @@ class Problem:
             edge = Edge(
                 self.variable[source.op], source.index, self.variable[target.op], target.index
             )
-            self.weights[
-                self._edge_into.setdefault(target, edge) if weight != _LIKENESS else edge
-            ] += weight
+            self.weights[edge] += weight
+            if target.index < len(target.op.inputs):
+                self._edge_into[target] = edge
         self.menus = Menus(router, _thin_sizes(graph, router))
-        scopes: list[tuple[int, ...]] = [(variable,) for variable in range(len(self.ops))]
+        scopes: list[tuple[int, ...]] = [(variable,) for variable in range(len(ops))]
         scopes += [tuple(dict.fromkeys(self._scope(edge))) for edge in self.weights]
         self._eliminator = Eliminator(scopes, [len(offer) + 1 for offer in self.offers])
         self._on_results: dict[tuple[int, int], float] = {}
