@@ -30,7 +30,7 @@ def _worker(_: list[str]) -> None:
     sp.testing.join_loopback_cluster(
         given.port, given.processes, given["process-id"].value, 8 // given.processes
     )
-    table = steps.table("models", f"{given.processes} processes over gloo", rounds=5)
+    table = steps.table("models", f"{given.processes} processes over gloo", rounds=3)
     if jax.process_index() == 0:
         Path(given.result).write_text(json.dumps(table))
 

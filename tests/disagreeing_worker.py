@@ -16,7 +16,7 @@ mesh, x = jax.sharding.Mesh(np.array(jax.devices()), ("x",)), np.arange(8, dtype
 
 def attempt(name, fn=lambda x: 2 * x.sum(), x=x, spec=P("x")):  # noqa: B008
     try:
-        outcome = sp.jit(fn, mesh=mesh, in_shardings=spec)(x)
+        outcome = sp.jit(lambda x: fn(x), mesh=mesh, in_shardings=spec)(x)
     except sp.ShardingError as failure:
         outcome = failure
     os.write(1, f"{me}: {name}: {outcome}\n".encode())  # in one piece

@@ -171,7 +171,9 @@ def test_tensor_parallelism_emerges_for_a_small_batch():
 
 
 def test_sequence_parallelism_emerges_for_one_long_sequence():
-    assert product_layouts(llama({"x": 8}, batch=1, seq=16384), (1, 16384, 14336))[0] == {"x": 1}
+    assert product_layouts(
+        llama({"x": 8}, batch=1, seq=65536, memory_limit="1TiB"), (1, 65536, 14336)
+    )[0] == {"x": 1}
 
 
 def test_the_chatty_axis_goes_on_the_fast_links():

@@ -1,7 +1,5 @@
 """Every built-in rule, in every layout that it allows, through the public validator."""
 
-import gc
-import sys
 from functools import partial
 
 import jax
@@ -10,14 +8,13 @@ import jax.scipy.linalg
 import numpy as np
 import pytest
 from jax import lax, random
-from jax.extend.core import Primitive
 
 import shardprop as sp
 from shardprop.graph.build import REWRITES
 from shardprop.layout import Sizes
 from shardprop.rules.excuses import EXCUSED
 from shardprop.rules.registry import RULES
-from tests.helpers import draw
+from tests.helpers import draw, python
 
 X, V, CUBE = draw(6, 8), draw(7), draw(4, 6, 5)
 INTS, BOOLS, UNIT = draw(7, dtype="int32"), draw(7, dtype="bool"), np.abs(np.tanh(V)) * 0.9 + 0.05
@@ -277,7 +274,6 @@ CASES = {
         ),
     ),
     "gamma": (grad(lambda a, k: random.gamma(k, a)), UNIT[:3] + 1, key()),
-    "poisson": (lambda k, a: random.poisson(k, a), key(), np.abs(X[:2, :2])),
     "bit generator": (lambda w: lax.rng_bit_generator(w, (4, 4)), WORDS[:4]),
     "scan": (lambda c, xs: lax.scan(lambda c, x: (c + x, c), c, xs, reverse=True), V, draw(3, 7)),
     "vmapped while": (vmapped_while, draw(5, 2)),
@@ -315,6 +311,10 @@ CASES |= {
 }
 
 
+if "random_poisson" in str(jax.make_jaxpr(random.poisson)(key(), 1.0)):  # else a large loop
+    CASES["poisson"] = random.poisson, key(), np.abs(X[:2, :2])
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_rule(name, cpu_mesh):
     fn, *args = CASES[name]
@@ -322,26 +322,20 @@ def test_rule(name, cpu_mesh):
     assert sp.testing.check_rule(fn, *args, mesh=cpu_mesh(x=4) if many else None) >= 1
 
 
-def installed_primitives():
-    import jax.scipy.signal
-    import jax.scipy.sparse.linalg
-    import jax.scipy.stats  # noqa: F401
+# In a process of its own, because other tests import Pallas and define primitives.
+LIST_PRIMITIVES = """
+    import gc
+    import jax.nn, jax.scipy.fft, jax.scipy.linalg, jax.scipy.ndimage, jax.scipy.signal
+    import jax.scipy.sparse.linalg, jax.scipy.special, jax.scipy.stats
+    from jax.extend.core import Primitive
 
-    found = (
-        each
-        for each in gc.get_objects()
-        if type(each) is not type and issubclass(type(each), Primitive)
-    )
-    core = [
-        m for n, m in list(sys.modules.items()) if n.startswith("jax._src") and "pallas" not in n
-    ]
-    defined = {id(value) for module in core for value in list(vars(module).values())}
-    return {each.name for each in found if id(each) in defined}
+    print(*(each.name for each in gc.get_objects() if issubclass(type(each), Primitive)))
+"""
 
 
 def test_every_primitive_is_ruled_or_excused():
     excused = {name for names in EXCUSED.values() for name in names}
-    assert installed_primitives() - set(RULES) - set(REWRITES) - excused == set()
+    assert set(python(LIST_PRIMITIVES).split()) - set(RULES) - set(REWRITES) - excused == set()
     assert not excused & set(RULES)
 
 
