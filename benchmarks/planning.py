@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import multiprocessing
-import resource
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -55,9 +55,11 @@ def _plan(name: str) -> tuple[float, float]:
     step = sp.jit(
         case.fn, mesh=mesh, hardware="h100", in_shardings=pins, memory_limit=limit, donate_argnums=0
     )
-    return seconds(lambda: step.plan(*case.args)), resource.getrusage(
-        resource.RUSAGE_SELF
-    ).ru_maxrss / 1024
+    taken = seconds(lambda: step.plan(*case.args))
+    # Linux's own figure, because `getrusage` would report the parent's if that is higher.
+    return taken, int(
+        Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    ) / 1024
 
 
 def large_models() -> Iterator[Table]:
