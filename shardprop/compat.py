@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax._src import checkify, config, core, distributed, effects, util
-from jax._src.interpreters import partial_eval
+from jax._src.interpreters import mlir, partial_eval
 from jax._src.lib import _jax
 from jax._src.random import core as random_core
 
@@ -43,6 +44,15 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
         consts, carries, _ = params["ft_in"].unpack()
         return len(consts), len(carries)
     return params["num_consts"], params["num_carry"]
+
+
+def lowering_function(primitive: Any, platform: str) -> Callable[..., Any] | None:
+    """The JAX function that a primitive lowers to, if it was registered with `mlir.lower_fun`."""
+    entry = mlir._platform_specific_lowerings.get(platform, {}).get(primitive)
+    entry = entry or mlir._lowerings.get(primitive)
+    if entry and getattr(entry.rule, "__qualname__", "").startswith("lower_fun."):
+        return inspect.getclosurevars(entry.rule).nonlocals["fun"]
+    return None
 
 
 def is_partitionable(eqn: Any) -> bool:

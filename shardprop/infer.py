@@ -16,6 +16,7 @@ from shardprop.graph.trace import trace
 from shardprop.layout import Layout, is_plain
 from shardprop.mesh import same_devices, with_auto_axes
 from shardprop.propagate import Allowed, propagate
+from shardprop.rules.registry import RULES
 from shardprop.spec import TensorSpec
 
 Specs = list[TensorSpec]
@@ -52,7 +53,9 @@ def _infer(
         raise ShardingError(
             f"The function's results have the shapes {shapes}, but out_specs is {outputs}."
         )
-    graph = build_graph(closed, sizes, "cpu", [End()] * len(inputs), [End()] * len(shapes), {}, {})
+    graph = build_graph(
+        closed, sizes, "cpu", RULES, [End()] * len(inputs), [End()] * len(shapes), {}, {}
+    )
     for end in graph.arguments + graph.results:
         end.params["role"] = "kept"  # these need not be storable as plain arrays
     catalogue = Catalogue(graph.nodes, sizes)

@@ -30,6 +30,7 @@ from shardprop.plan import Plan
 from shardprop.record import Recorder, versions
 from shardprop.replay import check_boundary, replay
 from shardprop.routes.route import Router
+from shardprop.rules.registry import RULES
 from shardprop.tensor import layout_on
 from shardprop.units import show_bytes
 
@@ -171,6 +172,7 @@ def _graph(request: Request, captured: Mapping[int, End]) -> Graph:
             request.closed,
             sizes,
             platform,
+            RULES,
             request.arguments,
             request.results,
             request.ties,

@@ -25,6 +25,7 @@ from shardprop.mesh import AnyMesh, cpu_mesh, force_cpu_devices, with_auto_axes
 from shardprop.optimise.menus import placements
 from shardprop.routes import arrays
 from shardprop.routes.route import Router
+from shardprop.rules.registry import RULES
 from shardprop.schedule import Task, schedule
 from shardprop.tensor import DistTensor
 
@@ -81,7 +82,7 @@ def check_rule(
     leaves, want = jax.tree.leaves(args), jax.tree.leaves(jax.jit(fn)(*args))
     closed, _ = trace(fn, args, mesh.abstract_mesh)
     ends = [End()] * len(leaves), [End()] * len(want)
-    graph = build_graph(closed, cluster.sizes, cluster.hardware.platform, *ends, {}, {})
+    graph = build_graph(closed, cluster.sizes, cluster.hardware.platform, RULES, *ends, {}, {})
     catalogue, router = Catalogue(graph.nodes, cluster.sizes), Router(cluster)
     if unruled := sorted({op.name for op in graph.nodes if not catalogue.of[op].ruled}):
         raise ShardingError(

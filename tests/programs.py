@@ -118,7 +118,13 @@ class Program:
             return sum(jnp.real(x).astype("float32").sum() for x in results), results
 
         floats = [i for i, (_, data) in enumerate(self.args) if data.dtype.kind == "f"]
-        return jax.grad(total, floats, has_aux=True)
+
+        def gradient(*args):
+            # Plus one, because a gradient that cancels, as a softmax's does, is only rounding.
+            gradients, results = jax.grad(total, floats, has_aux=True)(*args)
+            return [each + 1 for each in gradients], results
+
+        return gradient
 
     def __repr__(self):
         lines = [f"v{i} = argument {data.dtype}{data.shape}" for i, data in self.args]
@@ -322,6 +328,32 @@ def lookup(p, x):
         return getattr(x.at[(slice(None),) * dim + (i,)], how)(y, mode=mode)
 
     return p.add(f"scatter {how} {dim} {mode}", fn, x, rows, y, bound=x.bound + 150)
+
+
+@step(3, rank=1, kinds="fic", filled=True)
+def regular_lookup(p, x):
+    def indices(size):
+        at, shift = np.arange(size), p.rng.randint(-3, 3)
+        return p.rng.choice([(at + shift) % size, (at + shift).clip(0, size - 1), at[::2], at[:1]])
+
+    dims = sorted({p.dim(x), p.dim(x)})
+    columns = list(np.ix_(*(indices(x.shape[dim]) for dim in dims)))
+    columns = dict(zip(dims, columns if p.rng.random() < 0.7 else [c.T for c in columns]))
+    index = tuple(columns.get(dim, slice(None)) for dim in range(len(x.shape)))
+    if p.rng.random() < 0.5:
+        return p.add(f"read {index}", lambda x: x[index], x, bound=x.bound)
+    y = p.like(x, np.empty(x.shape)[index].shape)
+    bound = x.bound + 16 * y.bound
+    return p.add(f"add {index}", lambda x, y: x.at[index].add(y), x, y, bound=bound)
+
+
+@step(3, rank=1, filled=True)
+def border(p, x):
+    mode = p.rng.choice(["constant", "wrap", "edge", "reflect"])
+    widths = [(p.rng.randint(0, 2), p.rng.randint(0, 2)) for _ in x.shape]
+    starts = [p.rng.randint(0, sum(each)) for each in widths]
+    index = tuple(slice(at, at + p.rng.choice([n, n, 1])) for at, n in zip(starts, x.shape))
+    return p.add(f"pad {mode} {widths} {index}", lambda x: jnp.pad(x, widths, mode)[index], x)
 
 
 @step(2, rank=1, filled=True)

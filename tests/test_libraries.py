@@ -1,17 +1,23 @@
 """Training with the usual libraries, unmodified."""
 
 from functools import partial
+from unittest import mock
 
+import diffrax
 import equinox as eqx
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+import lineax
 import optax
 import orbax.checkpoint as ocp
 import pytest
 from jax import P
+from jax.experimental import sparse
 
 import shardprop as sp
 from examples import gpt
+from shardprop.rules.registry import RULES
 from shardprop.testing import assert_matches
 from tests.helpers import SHARDS_EAGERLY, counting, draw, python
 
@@ -63,6 +69,48 @@ def test_equinox(cpu_mesh):
         lambda p, x, _: ((jax.vmap(eqx.combine(p, rest))(x) - Y) ** 2).mean(),
         params,
     )
+
+
+def neural_ode_gradient(w, starts):
+    def end(y, w):
+        term = diffrax.ODETerm(lambda t, y, _: jnp.tanh(y @ w))
+        control = {"stepsize_controller": diffrax.PIDController(1e-3, 1e-4), "max_steps": 16}
+        return diffrax.diffeqsolve(term, diffrax.Bosh3(), 0, 1, 0.1, y, **control, throw=False).ys
+
+    return jax.grad(lambda w: jax.vmap(end, (0, None))(starts, w).sum())(w)
+
+
+def least_squares(w, rows):
+    return jax.vmap(
+        lambda row: (
+            lineax.linear_solve(
+                lineax.MatrixLinearOperator(w + 4 * jnp.eye(8)), row, lineax.QR(), throw=False
+            ).value
+        )
+    )(rows)
+
+
+def sparse_product(w, rows):
+    return sparse.BCOO((rows[:, 0], draw(16, 2, dtype="int32", low=0)), shape=(8, 8)) @ w
+
+
+@pytest.mark.parametrize("fn", [neural_ode_gradient, least_squares, sparse_product])
+def test_libraries_with_primitives_of_their_own_stay_sharded(cpu_mesh, fn):
+    args, pins = (draw(8, 8) / 4, X), (P(), P("x"))
+    planned = sp.jit(fn, mesh=cpu_mesh(x=4), in_shardings=pins, hardware=SHARDS_EAGERLY)
+    assert_matches(planned(*args), jax.jit(fn)(*args))
+    assert not planned.plan(*args).unruled
+
+
+def test_a_rule_for_a_librarys_primitive_is_preferred(cpu_mesh):
+    def sent():
+        return sp.jit(eqx.internal.unvmap_max, mesh=cpu_mesh(x=8), in_shardings=P("x")).plan(counts)
+
+    counts = draw(4096, dtype="int32")
+    assert sent().wire_bytes < 64
+    with mock.patch.dict(RULES):
+        sp.register_rule("unvmap_max", lambda op: sp.Rule())
+        assert sent().wire_bytes > counts.nbytes / 2
 
 
 CONFIG = gpt.Config(layers=1, width=64, length=32)

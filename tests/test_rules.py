@@ -121,6 +121,13 @@ CASES = {
         WORDS,
     ),
     "custom reduce": (lambda a: lax.reduce(a, 0.0, jnp.hypot, (1,)), X),
+    "custom reduce of pairs, from values that are not neutral": (
+        lambda a, b: lax.reduce(
+            (a, b), (5.0, 2), lambda p, q: (p[0] + q[0], jnp.maximum(p[1], q[1])), (0, 1)
+        ),
+        X,
+        draw(6, 8, dtype="int32"),
+    ),
     "argmax": (lambda a: (a.argmax(1), a.argmin(1)), SPECIAL),
     "argmax of ties": (lambda a, b: (a.argmax(), b.argmax()), INTS.astype("int8") // 3, BOOLS),
     "top_k": (lambda a: lax.top_k(a, 2), draw(3, 11, dtype="int32")),
@@ -199,6 +206,7 @@ CASES = {
         2,
     ),
     "static update": (lambda a, b: a.at[1:5, 2:7].add(b), X, draw(4, 5)),
+    "strided update": (lambda a, b: a.at[1::2, 2:7:3].multiply(b), X, draw(3, 2)),
     "keys moved about": (lambda k: jnp.roll(k, 1)[::-1].at[2].set(k[0]), key(6)),
     "lookup": (lambda t, i: t[i], X, ROWS),
     "filled lookup": (lambda t, i: jnp.take(t, i, axis=0, fill_value=5), draw(7, 2), ROWS),
@@ -347,7 +355,7 @@ def test_every_rule_is_validated():
     for fn, *args in CASES.values():
         closed, _ = trace(fn, args, mesh.abstract_mesh)
         ends = [End()] * len(closed.in_avals), [End()] * len(closed.out_avals)
-        graph = build_graph(closed, Sizes(mesh.shape), "cpu", *ends, {}, {})
+        graph = build_graph(closed, Sizes(mesh.shape), "cpu", RULES, *ends, {}, {})
         seen |= {RULES[op.name] for op in graph.nodes}
     built_in = {
         maker

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import P
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 import shardprop as sp
 from tests.helpers import draw
@@ -120,6 +120,13 @@ def test_between_meshes():
     assert_holds(moved, draw(6, 8))
     assert moved.local(0).devices() == {jax.devices()[2]}
     assert "transfer" in [step.kind for step in sp.reshard_steps(source, target)]
+
+
+def test_replicas_fetch_a_part_each_instead_of_taking_many_rounds():
+    mesh = AbstractMesh((64, 2), ("x", "y"))
+    steps = sp.reshard_steps(*(sp.TensorSpec([1024, 8], mesh, P(axis)) for axis in "xy"))
+    assert [step.kind for step in steps] == ["permute", "all_gather"]
+    assert sum(step.wire_bytes for step in steps) == 512 * 8 * 4
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardprop import compat
@@ -33,6 +33,7 @@ def build_graph(
     closed: Any,
     sizes: Sizes,
     platform: str,
+    ruled: Collection[str],
     arguments: Sequence[End],
     results: Sequence[End],
     ties: Mapping[int, int],
@@ -45,7 +46,7 @@ def build_graph(
     jaxpr, consts = compat.without_dead_code(closed)
     variables = [*jaxpr.invars, *(jaxpr.constvars[index] for index in captured)]
     ports = [port([], [Value(var.aval)], Origin(), "boundary") for var in variables]
-    context = Context(REWRITES, sizes, platform)
+    context = Context(REWRITES, ruled, sizes, platform)
     builder = Builder(context, [each.outputs[0] for each in ports], Origin())
     values = []
     for each, end in zip(ports, [*arguments, *captured.values()], strict=True):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,8 @@ _OUTSIDE = {
     "dot_product_attention_fwd_wrapper",
     "dot_product_attention_bwd_wrapper",
 }
+# Their primitives only steer JAX's transformations. Lineax, Diffrax and Optimistix use Equinox's.
+_LIBRARIES = "equinox.", "jax.experimental.sparse."
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Context:
     """What all the blocks of one graph share."""
 
     rewrites: Mapping[str, Rewrite]
+    ruled: Collection[str]  # the primitives that have a rule
     sizes: Sizes
     platform: str
     constants: dict[object, Value] = field(default_factory=dict)
@@ -84,10 +87,22 @@ class Builder:
         for eqn in jaxpr.eqns:
             self.origin = Origin(eqn, caller, scope)
             inputs, rewrite = values(eqn.invars), rewrites.get(eqn.primitive.name)
-            outputs = rewrite(self, eqn, inputs) if rewrite else None
+            outputs = rewrite(self, eqn, inputs) if rewrite else self._expand(eqn, inputs)
             env.update(zip(eqn.outvars, self.keep(eqn, inputs) if outputs is None else outputs))
         self.origin = caller
         return values(jaxpr.outvars)
+
+    def _expand(self, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+        """Read a library's primitive as the JAX function that it is lowered to."""
+        if eqn.primitive.name in self.context.ruled:
+            return None
+        fn = compat.lowering_function(eqn.primitive, self.context.platform)
+        if not fn or not f"{fn.__module__}.".startswith(_LIBRARIES):
+            return None
+        with eqn.ctx.manager:
+            avals, mesh = [var.aval for var in eqn.invars], jax.sharding.get_abstract_mesh()
+            closed, _ = trace(lambda *xs: fn(*xs, **eqn.params), avals, mesh)
+        return self.inline(closed, inputs)
 
     def call(self, fn: Callable[..., Any], *operands: Value) -> list[Value]:
         """Add whatever a JAX function of the operands computes."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -104,6 +105,15 @@ def _applying(fn: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(fn)(lambda op, *operands: fn(*operands))
 
 
+def _on_integers(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """XLA may round a float otherwise, which must not decide an index."""
+    return lambda op, *operands: fn(*operands) if operands[0].dtype.kind in "biu" else None
+
+
+def _dividing(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return _on_integers(lambda x, y: fn(x, y) if (y > 0).all() else None)
+
+
 _FOLDS: dict[str, Callable[..., np.ndarray | None]] = {
     "iota": _iota,
     "broadcast_in_dim": _broadcast,
@@ -117,5 +127,12 @@ _FOLDS: dict[str, Callable[..., np.ndarray | None]] = {
     "mul": _applying(np.multiply),
     "max": _applying(np.maximum),
     "min": _applying(np.minimum),
-    "lt": _applying(np.less),
+    "clamp": _on_integers(lambda low, x, high: np.minimum(np.maximum(x, low), high)),
+    "sign": _on_integers(np.sign),
+    "and": _on_integers(np.bitwise_and),
+    "rem": _dividing(np.fmod),
+    "div": _dividing(lambda x, y: (x - np.fmod(x, y)) // y),
+    **{
+        name: _on_integers(getattr(operator, name)) for name in ("lt", "le", "eq", "ne", "ge", "gt")
+    },
 }

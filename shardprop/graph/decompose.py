@@ -32,6 +32,11 @@ def _fft(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
 def _reshape(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
     order, shape = eqn.params["dimensions"], eqn.params["new_sizes"]
     if order is None:
+        maker = inputs[0].producer and inputs[0].producer.op
+        # `jnp.repeat(x, 1)` and `jnp.pad` add dimensions of size 1 and drop them again.
+        if maker and maker.name == "broadcast_in_dim" and maker.inputs[0].shape == tuple(shape):
+            dims = list(maker.params["broadcast_dimensions"])
+            return maker.inputs[:1] if dims == sorted(dims) else None
         return None
     return builder.call(lambda x: lax.reshape(lax.transpose(x, order), shape), *inputs)
 

@@ -1,6 +1,6 @@
 """Rewrites of gathers and scatters whose indices are partly known.
 
-One constant index is a static slice or update, as in `u.at[1:-1].set(v)`. An `arange` index is a
+Constant, regular indices are slices or updates (see `grids`). An `arange` among other indices is a
 batch dimension, as in `x[arange(n), i]`.
 """
 
@@ -15,8 +15,9 @@ from jax import lax
 
 from shardprop.graph.builder import Builder, Rewrite
 from shardprop.graph.constants import known
+from shardprop.graph.grids import Grid
 from shardprop.graph.ir import Value
-from shardprop.graph.slices import static_slice
+from shardprop.graph.slices import is_join, ranges_of
 
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "scatter": lambda old, new: new,
@@ -35,15 +36,27 @@ def window_shape(numbers: Any, operand: Value, updates: Value) -> list[int]:
     return [1 if d in flat else next(sizes) for d in range(len(operand.shape))]
 
 
-def _corner(
-    x: Value, indices: Value, dims: Sequence[int], window: Sequence[int]
-) -> list[int] | None:
-    """Where the window lies, if there is only one, at a constant place within `x`."""
-    if indices.size != len(dims) or 0 in window or (contents := known(indices)) is None:
-        return None
-    at = dict(zip(dims, np.broadcast_to(contents, indices.shape).ravel().tolist()))
-    corner = [at.get(d, 0) for d in range(len(x.shape))]
-    return corner if all(0 <= c <= n - w for c, n, w in zip(corner, x.shape, window)) else None
+def _columns(indices: Value, indexed: Sequence[int]) -> dict[int, Value]:
+    """The indices into each dimension, if they were made apart."""
+    if len(indexed) == 1:
+        return {indexed[0]: indices}
+    if not is_join(indices, len(indices.shape) - 1):
+        return {}
+    found = ranges_of(indices)
+    columns = [value for value, _, _ in found if value and value.shape[-1] == 1]
+    return dict(zip(indexed, columns)) if len(columns) == len(found) == len(indexed) else {}
+
+
+def _constant_columns(indices: Value, numbers: Any, indexed: Sequence[int]) -> dict[int, Any]:
+    if numbers.operand_batching_dims or not indices.size:
+        return {}
+    if columns := _columns(indices, indexed):
+        contents = [known(column) for column in columns.values()]
+    elif (whole := known(indices)) is not None:
+        contents = [whole.take([i], -1, mode="clip") for i in range(len(indexed))]
+    else:
+        return {}
+    return {} if any(each is None for each in contents) else dict(zip(indexed, contents))
 
 
 def _counting_dim(column: Value) -> int | None:
@@ -60,13 +73,7 @@ def _batched(
 ) -> tuple[Value, Any] | None:
     """The indices and dimension numbers once `arange` columns have become batch dimensions."""
     indexed, flat, paired = (getattr(numbers, name) for name in fields)
-    join = indices.producer and indices.producer.op
-    if not join or join.name != "join" or join.params["dim"] != len(indices.shape) - 1:
-        return None
-    pieces, *others = join.params["pieces"]
-    if others or any(p.operand is None or join.inputs[p.operand].shape[-1] != 1 for p in pieces):
-        return None
-    columns = {dim: join.inputs[piece.operand] for dim, piece in zip(indexed, pieces)}
+    columns = _columns(indices, indexed)
     found: dict[int, int] = {}
     for dim, column in columns.items():
         along = _counting_dim(column)
@@ -89,10 +96,10 @@ def _batched(
 def _gather(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
     (x, indices), numbers = inputs, eqn.params["dimension_numbers"]
     window, shape = eqn.params["slice_sizes"], eqn.outvars[0].aval.shape
-    if corner := _corner(x, indices, numbers.start_index_map, window):
-        return builder.call(
-            lambda x: lax.reshape(x, shape), static_slice(builder, x, corner, window)
-        )
+    if 0 not in shape and (columns := _constant_columns(indices, numbers, numbers.start_index_map)):
+        dims = numbers.collapsed_slice_dims, numbers.offset_dims
+        if grid := Grid.find(x, shape, columns, window, *dims):
+            return grid.read(builder, x, shape)
     fields = "start_index_map", "collapsed_slice_dims", "start_indices_batching_dims"
     if found := _batched(builder, x, indices, numbers, fields):
         return builder.keep(
@@ -103,16 +110,15 @@ def _gather(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | No
 
 def _scatter(name: str, builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
     (x, indices, updates), numbers = inputs, eqn.params["dimension_numbers"]
-    window = window_shape(numbers, x, updates)
-    corner = _corner(x, indices, numbers.scatter_dims_to_operand_dims, window)
     applies = name == "scatter" and eqn.params["update_jaxpr"] is not None
-    if corner and not applies and (name == "scatter" or x.dtype != bool):
-
-        def update(x: Any, new: Any) -> Any:
-            new = _COMBINE[name](lax.dynamic_slice(x, corner, window), new.reshape(window))
-            return lax.dynamic_update_slice(x, new, corner)
-
-        return builder.call(update, x, updates)
+    plain = updates.size and not applies and (name == "scatter" or x.dtype != bool)
+    if plain and (
+        columns := _constant_columns(indices, numbers, numbers.scatter_dims_to_operand_dims)
+    ):
+        dims = numbers.inserted_window_dims, numbers.update_window_dims
+        grid = Grid.find(x, updates.shape, columns, window_shape(numbers, x, updates), *dims)
+        if grid and (written := grid.write(builder, x, updates, _COMBINE[name])):
+            return written
     fields = "scatter_dims_to_operand_dims", "inserted_window_dims", "scatter_indices_batching_dims"
     if found := _batched(builder, x, indices, numbers, fields):
         changes = {"dimension_numbers": found[1], "indices_are_sorted": False}

@@ -13,7 +13,7 @@ from typing import Any
 from jax import lax
 
 from shardprop.graph.builder import Builder, Rewrite
-from shardprop.graph.ir import Value
+from shardprop.graph.ir import Op, Value
 from shardprop.routes.exchange import Piece
 
 _Range = tuple[Value | None, int, int]  # with no value, `length` fill values
@@ -50,29 +50,64 @@ def _merged(ranges: Sequence[_Range], dim: int) -> list[_Range]:
 def _sources(wanted: _Range, dim: int) -> list[_Range]:
     """A range in terms of the operands of the join that made its value, if one did."""
     value, start, length = wanted
-    if not (value and value.producer and is_join(value, dim)):
+    if not (value and is_join(value, dim)):
         return [wanted]
-    op, index = value.producer
-    found: list[_Range] = []
-    for operand, first, count in op.params["pieces"][index - len(op.inputs)]:
-        low, high = max(start, 0), min(start + length, count)
-        if low < high and operand is None:
-            return [wanted]
-        if low < high:
-            found.append((op.inputs[operand], first + low, high - low))
-        start -= count
-    return found if len(found) <= _MOST_MERGED else [wanted]
+    found = _within(ranges_of(value), start, length)
+    return found if len(found) <= _MOST_MERGED and all(v for v, _, _ in found) else [wanted]
+
+
+def _maker(value: Value) -> Op | None:
+    """The join that made a value, if one did."""
+    return value.producer.op if value.producer and value.producer.op.name == "join" else None
 
 
 def is_join(value: Value, dim: int) -> bool:
-    op = value.producer and value.producer.op
-    return bool(op and op.name == "join" and op.params["dim"] == dim)
+    return bool((op := _maker(value)) and op.params["dim"] == dim)
+
+
+def ranges_of(joined: Value) -> list[_Range]:
+    assert joined.producer
+    op, index = joined.producer
+    pieces = op.params["pieces"][index - len(op.inputs)]
+    return [(None if i is None else op.inputs[i], start, length) for i, start, length in pieces]
+
+
+def _within(ranges: Sequence[_Range], start: int, length: int) -> list[_Range]:
+    found: list[_Range] = []
+    for value, first, count in ranges:
+        low, high = max(start, 0), min(start + length, count)
+        if low < high:
+            found.append((value, first + low if value else 0, high - low))
+        start -= count
+    return found
+
+
+def _is_grown(value: Value, dim: int, depth: int = 0) -> bool:
+    """Whether a value was padded or concatenated along `dim`, before any joins along others."""
+    if depth == len(value.shape) or not _maker(value):
+        return False
+    if is_join(value, dim):
+        return len(ranges_of(value)) > 1
+    return any(v and _is_grown(v, dim, depth + 1) for v, _, _ in ranges_of(value))
+
+
+def _cut(builder: Builder, x: Value, dim: int, start: int, size: int) -> Value:
+    """A slice of a padded array is taken from the array itself, whose shards it lines up with."""
+    if (op := _maker(x)) and _is_grown(x, dim):
+        along, ranges = op.params["dim"], ranges_of(x)
+        if along == dim:
+            ranges = _within(ranges, start, size)
+        if len(ranges) <= _MOST_MERGED and any(v for v, _, _ in ranges):
+            if along != dim:
+                ranges = [(v and _cut(builder, v, dim, start, size), s, n) for v, s, n in ranges]
+            return join(builder, along, [ranges], op.inputs[-1])[0]
+    return join(builder, dim, [[(x, start, size)]])[0]
 
 
 def static_slice(builder: Builder, x: Value, starts: Sequence[int], sizes: Sequence[int]) -> Value:
     for dim, (start, size) in enumerate(zip(starts, sizes)):
         if size != x.shape[dim]:
-            (x,) = join(builder, dim, [[(x, int(start), int(size))]])
+            x = _cut(builder, x, dim, int(start), int(size))
     return x
 
 
@@ -131,6 +166,11 @@ def _pad(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
     return [x]
 
 
+def _reverse(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+    """Reflecting a border of width 1 changes nothing, and would hide it from other joins."""
+    return inputs if all(inputs[0].shape[d] == 1 for d in eqn.params["dimensions"]) else None
+
+
 def _unless_empty(rewrite: Rewrite) -> Rewrite:
     def guarded(builder: Builder, eqn: Any, inputs: list[Value]) -> Sequence[Value] | None:
         return rewrite(builder, eqn, inputs) if any(v.aval.size for v in eqn.outvars) else None
@@ -142,6 +182,7 @@ REWRITES: dict[str, Rewrite] = {
     "slice": _unless_empty(_slice),
     "split": _unless_empty(_split),
     "concatenate": _unless_empty(_concatenate),
+    "rev": _reverse,
     "pad": _unless_empty(_pad),
     "tile": _unless_empty(
         lambda builder, eqn, inputs: _repeat(builder, inputs[0], eqn.params["reps"])

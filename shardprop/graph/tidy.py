@@ -19,7 +19,9 @@ def tidy(block: Block, trips: float = 1.0) -> None:
         for value in op.outputs:
             value.trips = trips
         for inner in op.blocks:
-            tidy(inner, trips * (UNKNOWN_TRIPS if inner.trips is None else inner.trips))
+            # Each branch is as likely as another, so a move that only one needs stays inside it.
+            share = 1 / len(op.blocks) if op.name == "cond" else 1
+            tidy(inner, trips * share * (UNKNOWN_TRIPS if inner.trips is None else inner.trips))
 
 
 def _drop_dead(block: Block) -> None:

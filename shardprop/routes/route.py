@@ -1,8 +1,8 @@
 """The cheapest steps from one layout to another.
 
 Every step brings a layout nearer its target, so each dimension's cuts are always a prefix of the
-source's or of the target's. The search is therefore over a small acyclic graph, and for sizes
-that divide, its answer does not depend on the shape.
+source's, or begin as the target's do. The search is therefore over a small acyclic graph, and for
+sizes that divide, its answer does not depend on the shape.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from shardprop.hardware import Cluster, Send
-from shardprop.layout import Axes, Cuts, Layout, Shape, Sizes, axes_of, block, is_plain
+from shardprop.layout import Axes, Cut, Cuts, Layout, Shape, Sizes, axes_of, block, is_plain
 from shardprop.routes import exchange
 
 _MERGED = 0.25  # of a launch: all-reduces that do not depend on each other share one
@@ -123,7 +123,7 @@ class Router:
         return self._fronts[key]
 
     def _stand_in(self, size: int, old: Cuts, new: Cuts) -> int:
-        """One size for all that both sets of cuts divide."""
+        """One size for all that both sets of cuts, and the same further axes, divide."""
         even = self._devices
         for cuts in old, new:
             count = 1
@@ -132,7 +132,7 @@ class Router:
                 even *= runs
             if size % count:
                 return size
-        return even
+        return math.gcd(size, even)
 
     def _share(self, shape: Shape, layout: Layout) -> float:
         return math.prod(layout.local_shape(shape, self.sizes)) / math.prod(shape)
@@ -237,12 +237,28 @@ class _Moves:
         if source.dims == target.dims:
             yield Step("mask", tuple(unmasked), source, target)
         elif any(axis in target.cut_axes for axis in self.sizes) and wrong:
-            step_target = Layout(target.dims, source.partial)
-            rounds, _ = _exchange_estimate(self.shape, source, step_target, self.sizes)
-            if rounds <= _MOST_ROUNDS:
-                changed = [a + b for a, b in zip(source.dims, target.dims) if a != b]
+            yield from self._exchanges(wrong)
+
+    def _exchanges(self, wrong: list[str]) -> Iterator[Step]:
+        """Straight to the target. If that takes several rounds, its replicas may instead fetch
+        a part each, and gather them afterwards."""
+        source, goals, most = self.source, [self.target.dims], _MOST_ROUNDS
+        spare = tuple(Cut(axis) for axis in wrong if axis not in self.target.cut_axes)
+        for dim, cuts in enumerate(self.target.dims if spare else ()):
+            if (
+                self.kept[dim] < len(cuts)
+                and is_plain(cuts)
+                and self._nests(dim, cuts, cuts + spare)
+            ):
+                goals.append((*goals[0][:dim], cuts + spare, *goals[0][dim + 1 :]))
+        for dims in goals:
+            after = Layout(dims, source.partial)
+            rounds, _ = _exchange_estimate(self.shape, source, after, self.sizes)
+            if rounds <= most:
+                most = rounds - 1
+                changed = [a + b for a, b in zip(source.dims, dims) if a != b]
                 axes = self.sizes.ordered(axis for cuts in changed for axis in axes_of(cuts))
-                yield Step("permute", axes, source, step_target)
+                yield Step("permute", axes, source, after)
 
     def _restrides(self, old: Cuts, fewer: Cuts, new: Cuts) -> bool:
         """Whether an all-to-all can cut one dimension by the same axis in other runs."""

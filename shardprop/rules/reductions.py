@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend import core
 
 from shardprop.graph.ir import Op
 from shardprop.hardware import Send
@@ -16,7 +18,7 @@ from shardprop.layout import Axes
 from shardprop.routes import arrays
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
-from shardprop.rules.vocabulary import Factor, Label, Rule, Work, label, linear, summed
+from shardprop.rules.vocabulary import Factor, Label, Rule, Work, label, linear, results, summed
 
 
 def identity(operation: str, dtype: Any) -> Any:
@@ -99,8 +101,33 @@ def extreme_over(operation: str, x: Array, axes: Axes) -> Array:
 
 @rule("reduce")
 def _custom_reduce(op: Op) -> Rule:
-    """Every dimension that is not reduced."""
-    return Rule(_reduced_dims(op, op.params["dimensions"], None), work=Work.REDUCE)
+    """Every dimension: along a reduced one, the shards' results are combined."""
+    dims, count = op.params["dimensions"], len(op.outputs)
+
+    def of_real(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
+        pairs = zip(core.jaxpr_as_fun(op.params["jaxpr"])(*a[1:], *b[1:]), a[1:], b[1:])
+        return a[0] | b[0], *(lax.select(b[0], lax.select(a[0], z, y), x) for z, x, y in pairs)
+
+    def local(shard: Shard, *operands: Array) -> Any:
+        if not (axes := shard.axes(*dims)):
+            return shard.bind(*operands)
+        # The initial values need not be neutral, so they are flagged, and count only at the end.
+        real, firsts = jnp.ones(operands[0].shape, bool), operands[count:]
+        with op.origin.eqn.ctx.manager:
+            scalars = [jax.ShapeDtypeStruct((), x.dtype) for x in (real, *firsts)]
+            jaxpr = jax.make_jaxpr(of_real)(scalars, scalars)
+        _, *mine = shard.bind(real, *operands[:count], np.False_, *firsts, jaxpr=jaxpr)
+        every = (arrays.on_bits(lambda x: lax.all_gather(x, axes), x) for x in mine)
+        return shard.bind(*every, *firsts, dimensions=(0,))
+
+    def sends(shard: Shard) -> list[Send]:
+        axes = shard.axes(*dims)
+        return [shard.send("all_gather", axes, shard.bytes(t)) for t in results(op) if axes]
+
+    sizes = op.inputs[0].shape
+    factors = _reduced_dims(op, dims, Factor(exchanges=True, ordered=True))
+    factors |= {dim: factors[dim]._replace(divides=sizes[dim]) for dim in dims}
+    return Rule(factors, local, sends, work=Work.REDUCE)
 
 
 def _packs(op: Op) -> bool:
