@@ -28,13 +28,12 @@ class Slot(NamedTuple):
     spec: TensorSpec | None
 
     @staticmethod
-    def of(end: End, port: Op, chosen: Layout, entry: Any, mesh: AnyMesh) -> Slot:
+    def of(end: End, port: Op, chosen: Layout, kind: str | None, mesh: AnyMesh) -> Slot:
         value, layout = port.tensors[0], chosen
         if port.pins:  # a pin may name axes of one device, which the planner ignores
             pinned, open_dims = port.pins[0]
             dims = [chosen.dims[d] if d in open_dims else c for d, c in enumerate(pinned.dims)]
             layout = Layout(tuple(dims), pinned.partial)
-        kind = getattr(entry, "memory_kind", None)
         sharding = NamedSharding(mesh, stored_spec(layout), memory_kind=kind)
         spec = TensorSpec.of(value.shape, value.dtype, mesh, layout) if end.distributed else None
         return Slot(end.path, value, layout, None if value.opaque else sharding, spec)

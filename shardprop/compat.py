@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax._src import checkify, config, core, distributed, effects, util
-from jax._src.interpreters import mlir, partial_eval
+from jax._src.interpreters import batching, mlir, partial_eval
 from jax._src.lib import _jax
 from jax._src.random import core as random_core
 
@@ -36,6 +36,11 @@ def constants_as_operands(closed: Any) -> tuple[Any, list[Any]]:
     """A jaxpr that takes its former constants first, and those constants."""
     jaxpr, consts = open_jaxpr(closed)
     return partial_eval.close_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr)), consts
+
+
+def batched(closed: Any, axis: Any, dims: Any) -> tuple[Any, Any]:
+    """A jaxpr under `vmap`, and the mapped dimension of each result: None if it has none."""
+    return batching.batch_jaxpr2(closed, axis, tuple(dims))
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:

@@ -33,7 +33,7 @@ class OtherSignature(Exception):
 class Executable:
     def __init__(self, traced: Traced, leaves: Sequence[Any]) -> None:
         self.traced, self.mesh, self.context = traced, traced.mesh, compat.trace_context()
-        self.inherited = traced.inherited(leaves)
+        self.inherited, self.memories = traced.inherited(leaves), traced.memories(leaves)
         self.ready = False  # whether it has passed the checks before a first run
         self._adopt(Planned(traced.request(leaves)))
 
@@ -41,11 +41,11 @@ class Executable:
         traced, request, graph = self.traced, planned.request, planned.graph
         self.planned, recorder = planned, planned.recorder()
 
-        def slot(end: End, port: Op, entry: Any) -> Slot:
-            return Slot.of(end, port, planned.outcome.chosen[port].layouts[0], entry, self.mesh)
+        def slot(end: End, port: Op, memory: str | None) -> Slot:
+            return Slot.of(end, port, planned.outcome.chosen[port].layouts[0], memory, self.mesh)
 
-        self.ins = list(map(slot, request.arguments, graph.arguments, traced.entries))
-        self.outs = list(map(slot, request.results, graph.results, traced.out_entries))
+        self.ins = list(map(slot, request.arguments, graph.arguments, self.memories))
+        self.outs = list(map(slot, request.results, graph.results, traced.result_memories()))
         self.plan = Plan(
             function=request.name,
             memory_limit=request.limit,
@@ -82,6 +82,8 @@ class Executable:
 
     def serves(self, leaves: Sequence[Any]) -> bool:
         """Whether the plan is the one for these arguments, or one that they are laid out for."""
+        if self.traced.memories(leaves) != self.memories:
+            return False
         for now, then, slot in zip(self.traced.inherited(leaves), self.inherited, self.ins):
             shape, sizes = slot.value.shape, self.plan.mesh
             if now is None and then is not None:

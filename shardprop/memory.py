@@ -66,7 +66,8 @@ class Memory:
 
     def _store(self, copy: Copy) -> Buffer:
         now = len(self.ops) - 1
-        self.buffers.append(buffer := Buffer(copy, copy.bytes, now, now))
+        size = 0 if copy.value.offloaded else copy.bytes
+        self.buffers.append(buffer := Buffer(copy, size, now, now))
         self._held[copy] = (buffer,)
         return buffer
 

@@ -1,17 +1,17 @@
-"""When collectives launch: small ones together, and large ones before the loops that follow."""
+"""When collectives launch: small ones together on CPUs, and large ones in time elsewhere."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
 from shardprop.hardware import Cluster
+from shardprop.pacing import pace
 from shardprop.rules.vocabulary import can_be_partial
 from shardprop.schedule import Copy, Program, Task
 
 _KINDS = "all_reduce", "all_gather", "reduce_scatter"
 _SMALL = 4  # launches: a collective that takes less time than so many is worth two more copies
 _MOST_MEMBERS, _MOST_BYTES = 64, 1 << 22
-_LARGE = 1 << 20
 
 
 def order(program: Program, cluster: Cluster) -> None:
@@ -20,7 +20,7 @@ def order(program: Program, cluster: Cluster) -> None:
     if cluster.hardware.platform == "cpu":
         _batch(program, cluster)
     else:
-        _finish_before_loops(program)
+        pace(program)
 
 
 def _batch(program: Program, cluster: Cluster) -> None:
@@ -89,24 +89,3 @@ def _ordered(
             for task in members[1:]:
                 task.batched = True
     return list(done)
-
-
-def _finish_before_loops(program: Program) -> None:
-    """Make each loop wait for the reductions that precede it. Left free, XLA's scheduler puts
-    them off, and holds their large operands, such as the logits, all through the loop."""
-    last_read = {copy: index for index, task in enumerate(program.tasks) for copy in task.inputs}
-    last_read |= dict.fromkeys(program.results, len(program.tasks))
-    summed: list[Copy] = []
-    small: list[Copy] = []
-    for index, task in enumerate(program.tasks):
-        for body in task.bodies:
-            _finish_before_loops(body)
-        if task.outside:
-            summed, small = [], []
-        elif task.op.name == "scan" and task.bodies and task.inputs:
-            task.after = summed + [copy for copy in small if last_read.get(copy, 0) > index]
-            summed, small = [], []
-        elif task.step and task.step.kind == "reduce_scatter":
-            summed += task.outputs
-        else:
-            small += [copy for copy in task.outputs if 0 < copy.bytes < _LARGE]

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 
 from shardprop.errors import ShardingError
 from shardprop.graph.build import End
+from shardprop.graph.ir import Value
 from shardprop.graph.trace import trace
 from shardprop.layout import Layout, Pin, Sizes
 from shardprop.mesh import AnyMesh, same_devices, with_auto_axes
@@ -40,6 +41,11 @@ def sharding_of(leaf: Any) -> Any:
     if isinstance(leaf, jax.core.Tracer):
         return getattr(leaf.aval, "sharding", None)
     return getattr(leaf, "sharding", None)
+
+
+def _offloaded_to(sharding: Any) -> str | None:
+    kind = getattr(sharding, "memory_kind", None)
+    return None if kind == "device" else kind
 
 
 class Traced:
@@ -149,6 +155,19 @@ class Traced:
             for entry, pin, leaf in zip(self.entries, self.pins, leaves)
         )
         return [self.layout_of(leaf) if kept else None for kept, leaf in zip(keeps, leaves)]
+
+    def memories(self, leaves: Sequence[Any]) -> list[str | None]:
+        """The kind of memory that each argument is offloaded to, if it is."""
+        return [
+            _offloaded_to(sharding_of(leaf) if entry is None and self.layout_of(leaf) else entry)
+            for entry, leaf in zip(self.entries, leaves)
+        ]
+
+    def result_memories(self) -> list[str | None]:
+        return [
+            getattr(entry, "memory_kind", "pinned_host" if Value(aval).offloaded else None)
+            for entry, aval in zip(self.out_entries, self.closed.out_avals)
+        ]
 
     def request(self, leaves: Sequence[Any]) -> Request:
         pins = [

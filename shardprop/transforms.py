@@ -171,10 +171,8 @@ def _transpose(
 def _batch(
     axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, jaxpr: Any, setting: _Setting
 ) -> Any:
-    options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
-    mapped = jax.vmap(core.jaxpr_as_fun(jaxpr), tuple(dims), **options)
-    results = _bind(*_trace(mapped, operands), operands, setting)
-    return results, [0] * len(results)
+    mapped, result_dims = compat.batched(jaxpr, axis, dims)
+    return _bind(*compat.constants_as_operands(mapped), operands, setting), result_dims
 
 
 planned_call_p.def_impl(lambda *operands, jaxpr, setting: core.jaxpr_as_fun(jaxpr)(*operands))

@@ -282,3 +282,43 @@ def test_high_level_primitives(rows, flag):
         run(lambda x: jax.checkpoint(jnp.sin)(clipped(x)), X, **rows)
     finally:
         jax.config.update(flag, before)
+
+
+def test_stateful_random_numbers_differ_between_draws_but_not_between_devices(cpu_mesh):
+    def two_draws():
+        return [lax.rng_uniform(0.0, 1.0, (8,)) for _ in range(2)]
+
+    first, second = sp.jit(two_draws, mesh=cpu_mesh(x=4), out_shardings=P())()
+    assert_matches(first, np.asarray(first))
+    assert (first != second).any()
+
+
+def test_strict_promotion_applies_only_to_the_users_code(cpu_mesh):
+    rows, pins = draw(4, dtype="int32"), (P("x"), P())
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        options = {"mesh": cpu_mesh(x=8), "in_shardings": pins, "hardware": SHARDS_EAGERLY}
+        run(lambda x, i: x.at[i].add(1), draw(64, 1), rows, **options)
+
+
+def test_offloaded_state_stays_on_the_host(cpu_mesh):
+    def step(momentum, x):
+        momentum = jax.device_put(momentum, jax.memory.Space.Device) + x.T @ x
+        return jax.device_put(momentum, jax.memory.Space.Host)
+
+    host = NamedSharding(cpu_mesh(x=4), P("x"), memory_kind="pinned_host")
+    planned, momentum = sp.jit(step, donate_argnums=0), jax.device_put(W, host)
+    assert planned.plan(momentum, X).in_shardings[0] == host
+    momentum = planned(planned(momentum, X), X)
+    assert momentum.sharding == host
+    assert_matches(np.asarray(momentum), W + 2 * X.T @ X)
+
+
+def test_offloaded_activations_do_not_count_toward_the_peak(cpu_mesh):
+    def peak(policy):
+        layer = jax.checkpoint(lambda h, w: (jnp.sin(h @ w), None), policy=policy)
+        gradient = jax.grad(lambda ws, x: lax.scan(layer, x, ws)[0].sum())
+        return run(gradient, draw(32, 8, 8) / 4, draw(512, 8), mesh=cpu_mesh(x=4)).peak_bytes
+
+    policies = jax.checkpoint_policies
+    offloading = policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+    assert peak(offloading) < 0.7 * peak(policies.dots_saveable)

@@ -11,7 +11,7 @@ import pytest
 
 import shardprop as sp
 from benchmarks.workloads import models
-from shardprop import planner
+from shardprop import pacing, planner
 from shardprop.optimise import problem
 from shardprop.routes import route
 
@@ -34,12 +34,33 @@ def test_shared_gathers_tied_layers_and_fences_keep_the_numbers(scan):
     with (
         mock.patch.multiple(route, _LARGE_LAYER=1, _LARGE_STACK=1),
         mock.patch.object(problem, "_TIED_FROM", 0),
+        mock.patch.object(pacing, "_IN_FLIGHT", 1),
     ):
         for limit in None, "1GiB":
             step = sp.jit(case.fn, **options, hardware=SLOW_GPU, memory_limit=limit)
             sp.testing.assert_matches(step(*host), want, tolerance=2e-2)
             plans.append(step.plan(*host))
     assert plans[1].wire_bytes < 0.9 * plans[0].wire_bytes
+
+
+def test_gradients_of_unrolled_layers_are_summed_as_the_backward_pass_goes():
+    """The barriers must be in what XLA gets, with results that are read, or it drops them."""
+    sizes = {"width": 4096, "heads": 32, "kv_heads": 8, "ffn": 14336, "vocab": 512}
+    case = models.llama(4, **sizes, batch=8, seq=4096, mesh={"data": 8}, scan=False)
+    options = {"in_shardings": case.in_specs, "hardware": "h100", "donate_argnums": 0}
+    step = sp.jit(case.fn, mesh=jax.sharding.AbstractMesh((8,), ("data",)), **options)
+    (region,) = (e for e in step.trace(*case.args).jaxpr.eqns if e.primitive.name == "shard_map")
+    eqns = region.params["jaxpr"].eqns
+    read = {id(var) for eqn in eqns for var in eqn.invars}
+    sums = {id(eqn.outvars[0]) for eqn in eqns if eqn.primitive.name == "reduce_scatter"}
+    awaited = [
+        before
+        for eqn in eqns
+        if eqn.primitive.name == "optimization_barrier"
+        for before, after in zip(eqn.invars, eqn.outvars)
+        if id(before) in sums and id(after) in read
+    ]
+    assert len(awaited) >= 3 * 7  # the matrices of all layers but the last
 
 
 @pytest.mark.parametrize("terminal", [True, False])

@@ -20,6 +20,14 @@ def planned(cpu_mesh):
     return lambda fn, **options: sp.jit(fn, mesh=mesh, hardware=SHARDS_EAGERLY, **options)
 
 
+def test_a_result_that_no_mapped_argument_reaches_stays_unmapped(planned):
+    def fn(x, w):
+        return x @ w, w.sum()
+
+    mapped = [jax.vmap(each, (0, None), (0, None)) for each in (planned(fn), fn)]
+    assert_matches(*(each(X, W) for each in mapped))
+
+
 def loss(w, x):
     hidden, _ = lax.scan(jax.checkpoint(lambda h, _: (jnp.tanh(h @ w), None)), x, length=2)
     return jax.nn.logsumexp(hidden, 1).mean() + hidden.max()
@@ -39,6 +47,7 @@ TRANSFORMS = {
     "jvp": lambda f: lambda w, x: jax.jvp(f, (w, x), (w + 1, x * 2)),
     "second order": lambda f: jax.grad(lambda w, x: jax.grad(f)(w, x).sum()),
     "vmap": lambda f: lambda w, x: jax.vmap(f, (None, 1))(w, jnp.stack([x, -x, 2 * x], 1)),
+    "hessian": lambda f: lambda w, x: jax.hessian(lambda row: f(w + row, x))(w[0]),
     "vmap of grad": lambda f: lambda w, x: jax.vmap(jax.grad(f), (0, None))(jnp.stack([w, -w]), x),
     "checkpoint": lambda f: jax.grad(jax.checkpoint(f)),
     "scan": lambda f: jax.grad(

@@ -26,6 +26,7 @@ _OUTSIDE = {
     "sharding_constraint",
     "device_put",
     "random_poisson",
+    "rng_uniform",
     "dot_product_attention_fwd_wrapper",
     "dot_product_attention_bwd_wrapper",
 }

@@ -47,6 +47,10 @@ class Value:
         return not isinstance(self.aval, jax.core.ShapedArray)
 
     @property
+    def offloaded(self) -> bool:
+        return getattr(self.aval, "memory_space", None) is jax.memory.Space.Host
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

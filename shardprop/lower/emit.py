@@ -36,7 +36,9 @@ class Emitter:
         self, program: Program, arguments: Sequence[Any], avals: Sequence[Any]
     ) -> list[Any]:
         """Run a whole program, whose results have these abstract values."""
-        results = self.on_arrays(program, *arguments)
+        # The user's stricter settings are for their own code, which has been traced already.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            results = self.on_arrays(program, *arguments)
         return [_with_weak_type(x, aval) for x, aval in zip(results, avals, strict=True)]
 
     def on_arrays(self, program: Program, *arguments: Any) -> list[Any]:

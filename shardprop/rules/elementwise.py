@@ -25,7 +25,7 @@ def aligned(op: Op, traits: Factor | None = None) -> dict[Label, Factor]:
     abs and atan2 atan2pi ceil clamp clz eq eq_to floor fma fmuladd ge gt integer_pow is_finite le
     le_to lt lt_to max min mulhi ne nextafter not one_minus_square or polynomial population_count
     reduce_precision rem round shift_left shift_right_arithmetic shift_right_logical sign square xor
-    random_clone xla_metadata_value
+    layout_constraint random_clone xla_metadata_value
 """)
 def _cheap(op: Op) -> Rule:
     """Every dimension."""

@@ -26,7 +26,7 @@ _EXCUSES = {
         dim_as_value dimension_size shape_assertion
     """,
     "They say how one device stores a whole array.": """
-        layout_constraint relayout with_memory_space_constraint
+        relayout with_memory_space_constraint
     """,
     "They call code that only its author can describe, with `sp.local`.": """
         call_exported core_map cudnn_fusion ffi_call pallas_call

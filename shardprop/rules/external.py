@@ -16,7 +16,9 @@ from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Rule, factors_of, label
 
 
-@rule("pure_callback io_callback debug_callback debug_print check inspect_sharding dce_sink")
+@rule("""
+    pure_callback io_callback debug_callback debug_print check inspect_sharding dce_sink rng_uniform
+""")
 def _callback(op: Op) -> Rule:
     """Nothing: it runs once, on whole values, as under `jax.jit`. See `sp.local` for shards."""
 

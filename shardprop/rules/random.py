@@ -140,7 +140,7 @@ def _poisson(op: Op) -> Rule:
     )
 
 
-@rule("rng_bit_generator rng_uniform")
+@rule("rng_bit_generator")
 def _sequential(op: Op) -> Rule:
-    """Nothing: each draw depends on the whole shape, so they run replicated."""
+    """Nothing: each draw depends on the whole shape, so it runs replicated."""
     return Rule(effort=20)
