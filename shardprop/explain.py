@@ -62,8 +62,11 @@ class Explainer:
 
     def source(self, value: Value) -> str:
         """The line that made a value, or else the first that reads it."""
-        while value.producer and value.producer.op.name == "port" and not value.name:
-            value = value.producer.op.inputs[-1]
+        seen: set[Op] = set()
+        while value.producer and (port := value.producer.op).name == "port" and not value.name:
+            # A carry that a loop only hands on comes back to itself. It was made before the loop.
+            value = port.inputs[0 if port in seen else -1]
+            seen.add(port)
         ops = [value.producer.op] if value.producer else []
         ops += [use.op for use in self.graph.uses.get(value, ())]
         return next(filter(None, (op.origin.source() for op in ops)), "")

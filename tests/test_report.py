@@ -53,6 +53,17 @@ def test_collectives_have_the_users_line_and_a_reason(cpu_mesh):
     assert first.reason.startswith("w is split on its contracted dimension")
 
 
+def test_a_loop_that_only_hands_its_carries_on_is_reported(cpu_mesh):
+    def fn(x, ys):
+        pair = jnp.sin(x), jnp.cos(x)
+        return lax.scan(lambda pair, y: (pair[::-1], pair[0] @ y), pair, ys)
+
+    plan = sp.jit(fn, mesh=cpu_mesh(x=8), in_shardings=P(), out_shardings=P()).plan(
+        struct(512, 512), struct(4, 512)
+    )
+    assert "Plan for fn" in str(plan) and "jnp.sin" in plan._repr_html_()
+
+
 def test_each_call_of_a_cached_library_function_has_its_own_line(cpu_mesh):
     def fn(x, y):
         a = jnp.sort(x)
