@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from shardprop.graph.build import End
 from shardprop.graph.ir import Op, Value
 from shardprop.layout import Layout
-from shardprop.lower.storage import stored_shape, stored_spec
+from shardprop.lower.storage import stored_shape, stored_spec, unstore
 from shardprop.mesh import AnyMesh
 from shardprop.spec import TensorSpec
 from shardprop.tensor import DistTensor, reshard
@@ -56,20 +56,27 @@ class Slot(NamedTuple):
         shape, spec = self.value.shape, self.spec
         shape = stored_shape(shape, spec.layout, spec.sizes) if spec else shape
         options = {"sharding": self.sharding, "weak_type": weak_type}
-        struct = jax.ShapeDtypeStruct(shape, self.value.dtype, **options)
-        return DistTensor.tree_unflatten(spec, [struct]) if spec else struct
+        return self.wrap(jax.ShapeDtypeStruct(shape, self.value.dtype, **options))
 
     def unwrap(self, leaf: Any) -> Any:
-        """The array that the program takes. It has an empty value whole, without padding."""
-        if not self.spec:
+        """The array that the program takes. It has an empty value whole, without padding, and a
+        sum of one term as a plain value."""
+        if not (spec := self.spec):
             return leaf
-        return leaf.storage if leaf.size else jnp.zeros(leaf.shape, leaf.dtype)
+        if not leaf.size:
+            return jnp.zeros(leaf.shape, leaf.dtype)
+        one_term = spec.sizes.count(spec.layout.partial) == 1
+        return unstore(leaf.storage, spec.layout) if one_term else leaf.storage
 
-    def wrap(self, x: Any) -> Any:
+    def stored(self, x: Any) -> Any:
+        """The array that holds the program's result."""
         if not (spec := self.spec):
             return x
-        x = x if x.size else jnp.zeros(stored_shape(spec.shape, spec.layout, spec.sizes), x.dtype)
-        return DistTensor.tree_unflatten(spec, [x])
+        shape = stored_shape(spec.shape, spec.layout, spec.sizes)
+        return x.reshape(shape) if x.size else jnp.zeros(shape, x.dtype)
+
+    def wrap(self, stored: Any) -> Any:
+        return DistTensor.tree_unflatten(self.spec, [stored]) if self.spec else stored
 
 
 def place(leaves: Sequence[Any], slots: Sequence[Slot], which: Collection[int]) -> list[Any]:

@@ -74,11 +74,14 @@ class Executable:
             specs,
         ) != expected or compat.trace_context() != self.context:
             raise OtherSignature
-        run: Callable[..., Any] = self.planned.run
+        run: Callable[..., Any] = self._run_planned
         if self.mesh.explicit_axes:
             run = with_explicit_types(run, self.mesh, [slot.sharding.spec for slot in self.outs])
-        results = run(*map(Slot.unwrap, self.ins, leaves))
-        return self.traced.out_tree.unflatten(map(Slot.wrap, self.outs, results))
+        return self.traced.out_tree.unflatten(map(Slot.wrap, self.outs, run(*leaves)))
+
+    def _run_planned(self, *leaves: Any) -> list[Any]:
+        results = self.planned.run(*map(Slot.unwrap, self.ins, leaves))
+        return list(map(Slot.stored, self.outs, results))
 
     def serves(self, leaves: Sequence[Any]) -> bool:
         """Whether the plan is the one for these arguments, or one that they are laid out for."""

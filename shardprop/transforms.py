@@ -73,8 +73,9 @@ def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
     def call(*leaves: Any) -> Any:
         if any(map(is_tensor, leaves)) or any(end.distributed for end in traced.results):
             raise ShardingError(
-                f"{traced.name} takes or returns a DistTensor, which cannot pass through an outer "
-                "JAX transformation. Put the transformation inside, as in sp.jit(jax.grad(f))."
+                f"{traced.name} takes a DistTensor or has an uneven or partial result, which "
+                "cannot pass through an outer JAX transformation. Put the transformation inside, "
+                "as in sp.jit(jax.grad(f))."
             )
         return traced.out_tree.unflatten(jitted(*consts, *leaves))
 

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from jax import P
+from jax.sharding import AxisType, Mesh
 
 import shardprop as sp
 from benchmarks.workloads import vocabulary
@@ -95,3 +96,13 @@ def test_a_gpt_trains_with_its_odd_embedding_stored_sharded():
     ]
     assert [each.local(0).shape for each in tensors] == [(6283, 16)] * 3
     assert_matches(state, want, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("shape", [(6, 3), (6, 0)])
+def test_tensors_that_are_empty_or_sums_of_one_term(shape, axis_type, cpu_mesh):
+    mesh = Mesh(cpu_mesh(x=4, y=1).devices, ("x", "y"), axis_types=(axis_type,) * 2)
+    x, spec = draw(*shape), sp.TensorSpec(shape, mesh, P("x"), partial="y")
+    result = sp.jit(lambda x: x @ x.T @ x, out_shardings=spec)(sp.DistTensor(x, spec))
+    assert result.spec == spec
+    assert_matches(result, x @ x.T @ x)
