@@ -14,7 +14,7 @@ from jax import P
 import shardprop as sp
 from shardprop import record
 from tests import planned as module
-from tests.helpers import counting
+from tests.helpers import SHARDS_EAGERLY, counting, struct
 from tests.planned import BATCH, STATE, planned, step
 
 
@@ -42,6 +42,17 @@ def test_a_file_holds_the_whole_plan(plan, saved):
     )
     loaded.save(saved.with_name("again.json"))
     assert saved.with_name("again.json").read_text() == saved.read_text()
+
+
+def test_sizes_that_are_numpy_scalars_are_written_as_numbers(cpu_mesh, tmp_path):
+    def fn(x):
+        return jax.grad(lambda x: jax.lax.cummax(x).sum())(x)  # JAX pads it by NumPy's integers
+
+    pins = {"in_shardings": P(("x", "y")), "out_shardings": P(("y", "x"))}
+    plan = sp.jit(fn, mesh=cpu_mesh(x=3, y=2), hardware=SHARDS_EAGERLY, **pins).plan(struct(8))
+    plan.save(tmp_path / "plan.json")
+    assert sp.Plan.load(tmp_path / "plan.json").collectives == plan.collectives
+    assert plan.collectives[0].reason in plan.to_html(None)
 
 
 @pytest.mark.parametrize("options", [{}, {"in_shardings": None}])

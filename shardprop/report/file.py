@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from shardprop.errors import ShardingError
@@ -32,9 +33,9 @@ def save(plan: Plan, path: str | os.PathLike[str]) -> None:
     document = _encode(
         plan, _relocator(lambda file: Path(os.path.relpath(file, target.parent)).as_posix())
     )
-    document = _parse(json.dumps(document))
+    document = _parse(as_json(document))
     document["checksum"] = _checksum(document)
-    entries = (f"  {_dumps(key)}: {_lines(value)}" for key, value in document.items())
+    entries = (f"  {as_json(key)}: {_lines(value)}" for key, value in document.items())
     write_atomically(target, "{\n" + ",\n".join(entries) + "\n}\n")
 
 
@@ -97,14 +98,15 @@ def _parse(text: str | bytes) -> Any:
     )
 
 
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def as_json(value: Any) -> str:
+    """Sizes that came from a program's parameters can be NumPy scalars."""
+    return json.dumps(value, ensure_ascii=False, default=np.generic.item)
 
 
 def _lines(value: Any) -> str:
     if value and isinstance(value, list) and isinstance(value[0], dict):
-        return "[\n" + ",\n".join(f"    {_dumps(record)}" for record in value) + "\n  ]"
-    return _dumps(value)
+        return "[\n" + ",\n".join(f"    {as_json(record)}" for record in value) + "\n  ]"
+    return as_json(value)
 
 
 def _checksum(document: dict[str, Any]) -> str:

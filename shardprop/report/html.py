@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import json
 import linecache
 import os
 from collections import defaultdict
@@ -13,7 +12,7 @@ from typing import Any
 
 from shardprop.plan import Plan, Tensor
 from shardprop.report import groups
-from shardprop.report.file import write_atomically
+from shardprop.report.file import as_json, write_atomically
 from shardprop.units import show_bytes, show_seconds
 
 _CONTEXT = 2  # lines shown around each one that has operations
@@ -23,7 +22,7 @@ def to_html(plan: Plan, path: str | os.PathLike[str] | None) -> str:
     def asset(suffix: str) -> str:
         return resources.files(__package__).joinpath(f"page.{suffix}").read_text("utf-8")
 
-    data = json.dumps(_data(plan)).replace("<", "\\u003c")  # nothing in it can end its element
+    data = as_json(_data(plan)).replace("<", "\\u003c")  # nothing in it can end its element
     page = asset("html").replace("/*style*/", asset("css")).replace("/*script*/", asset("js"))
     page = page.replace("/*data*/", data)
     if path is not None:
