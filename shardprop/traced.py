@@ -84,7 +84,7 @@ class Traced:
             positional, named = form.restore(dynamic)
             return fn(*positional, **named)
 
-        self.closed, results = self._trace(call, leaves)
+        self.traced_on, (self.closed, results) = self._trace(call, leaves)
         self.out_tree: Any = jax.tree.structure(results)
         self.out_entries = spread(options.out_shardings, results, "result", "out_shardings")
         self.results = []
@@ -115,6 +115,8 @@ class Traced:
         ]
 
     def _trace(self, call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, Any]:
+        """The abstract mesh that the function traces on, and its trace."""
+
         def structs(shardings: Sequence[Any]) -> Any:
             return self.in_tree.unflatten(
                 jax.ShapeDtypeStruct(*kind[:2], weak_type=kind[2], sharding=sharding)
@@ -123,11 +125,9 @@ class Traced:
                 for leaf, kind, sharding in zip(leaves, self.types, shardings)
             )
 
-        abstract = self.mesh.abstract_mesh
+        abstract, auto = self.mesh.abstract_mesh, with_auto_axes(self.mesh).abstract_mesh
         try:
-            return trace(
-                call, structs([None] * len(leaves)), with_auto_axes(self.mesh).abstract_mesh
-            )
+            return auto, trace(call, structs([None] * len(leaves)), auto)
         except Exception:
             if not self.mesh.explicit_axes:
                 raise
@@ -136,7 +136,7 @@ class Traced:
             pin.layout if pin else self.layout_of(leaf) for pin, leaf in zip(self.pins, leaves)
         ]
         typed = [layout and NamedSharding(abstract, layout.partition_spec()) for layout in layouts]
-        return trace(call, structs(typed), abstract)
+        return abstract, trace(call, structs(typed), abstract)
 
     def layout_of(self, leaf: Any) -> Layout | None:
         """The layout that a leaf already has on the mesh."""

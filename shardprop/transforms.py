@@ -53,8 +53,10 @@ def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
     ins, outs = [None] * len(consts) + traced.pins, [end.pin for end in traced.results]
 
     def pinned(*operands: Any) -> list[Any]:
-        results = core.jaxpr_as_fun(jaxpr)(*map(partial(_constrain, mesh), operands, ins))
-        return list(map(partial(_constrain, mesh), results, outs))
+        operands = tuple(map(partial(_constrain, mesh), operands, ins))
+        with jax.sharding.use_abstract_mesh(traced.traced_on):
+            results = core.jaxpr_as_fun(jaxpr)(*map(_typed_as, operands, jaxpr.in_avals))
+        return [_constrain(mesh, _untyped(mesh, x), pin) for x, pin in zip(results, outs)]
 
     def run(*operands: Any) -> list[Any]:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -92,6 +94,22 @@ def _constrain(mesh: AnyMesh, x: Any, pin: Pin | None) -> Any:
     return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
 
+def _has_explicit_type(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and bool(aval.sharding.mesh.explicit_axes)
+
+
+def _typed_as(x: Any, aval: Any) -> Any:
+    return jax.sharding.reshard(x, aval.sharding) if _has_explicit_type(aval) else x
+
+
+def _untyped(mesh: AnyMesh, x: Any) -> Any:
+    """The value with Auto axes in its type. It stays where it is."""
+    if not _has_explicit_type(jax.typeof(x)):
+        return x
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.sharding.reshard(x, PartitionSpec())
+
+
 def _trace(fn: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, list[Any]]:
     avals = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in operands]
     structs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
@@ -108,9 +126,10 @@ def _lower(*operands: Any, jaxpr: Any, setting: _Setting) -> list[Any]:
         [End(f"operand {i}") for i in range(len(operands))],
         [End("a result")] * len(jaxpr.out_avals),
     )
-    return Planned(Request(name, jaxpr, mesh, hardware, *ends, limit=limit, spend=spend)).run(
-        *operands
-    )
+    planned = Planned(Request(name, jaxpr, mesh, hardware, *ends, limit=limit, spend=spend))
+    # A residual comes back from an eager call with an Explicit type, which `shard_map` would
+    # believe over its own specs.
+    return planned.run(*(_untyped(mesh, x) for x in operands))
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, setting: _Setting) -> Any:

@@ -1,5 +1,7 @@
 """`sp.jit` under outer transformations, and nested."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,6 +57,24 @@ TRANSFORMS = {
     ),
     "eval_shape": lambda f: lambda w, x: jnp.zeros_like(jax.eval_shape(f, w, x)),
 }
+
+
+@pytest.mark.parametrize("name", ["grad", "jit of grad", "jvp", "vmap"])
+@pytest.mark.parametrize("typed", [False, True])
+def test_outer_transformation_on_explicit_axes(name, typed):
+    """The axes are equally long, so that taking one for the other would pass every shape check."""
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2)
+
+    def fn(w, x, **layout):
+        return jnp.sin(jnp.dot(jnp.cos(x), w, **layout))
+
+    layout = {"out_sharding": P("y")} if typed else {}
+    pins = {"in_shardings": (P("x"), P("y", "x")), "out_shardings": P("x")}
+    planned = sp.jit(partial(fn, **layout), mesh=mesh, hardware=SHARDS_EAGERLY, **pins)
+    want = TRANSFORMS[name](lambda *xs: (fn(*xs) ** 2).sum())(W, X)
+    with jax.set_mesh(mesh):
+        got = TRANSFORMS[name](lambda *xs: (planned(*xs) ** 2).sum())(W, X)
+    assert_matches(got, want)
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
