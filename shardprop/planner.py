@@ -144,7 +144,7 @@ class Planned:
         consts = compat.open_jaxpr(self.request.closed)[1]
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             operands = [*arguments, *(consts[index] for index in self.captured)]
-            return Emitter(self.mesh).program(
+            return Emitter(self.mesh, self.request.hardware.platform).program(
                 self.outcome.program, operands, self.request.closed.out_avals
             )
 

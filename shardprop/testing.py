@@ -104,7 +104,8 @@ def check_rule(
         def each(*xs: Any) -> Any:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 return [
-                    _Hostile(mesh).program(program, xs, closed.out_avals) for program in programs
+                    _Hostile(mesh, cluster.hardware.platform).program(program, xs, closed.out_avals)
+                    for program in programs
                 ]
 
         return jax.jit(each, in_shardings=jax.NamedSharding(mesh, jax.P()))(

@@ -76,3 +76,22 @@ def test_split(cpu_mesh, sections, axis, cuts):
 def test_errors_give_the_values(attempt, message):
     with pytest.raises(sp.ShardingError, match=message):
         attempt(jnp.ones((4, 6)))
+
+
+def test_products_with_their_dimensions_in_any_order(cpu_mesh):
+    rng, cases = np.random.default_rng(0), []
+    for _ in range(60):
+        sizes = dict(zip("abijklmn", rng.choice([0, 1, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5], 8)))
+        batch, rows, summed, columns = (
+            pair[: rng.integers(3)] for pair in ("ab", "ij", "kl", "mn")
+        )
+        x, y = ([*rng.permutation([*batch, *summed, *free])] for free in (rows, columns))
+        numbers = [[[each.index(d) for d in dims] for each in (x, y)] for dims in (summed, batch)]
+        cases.append((numbers, [draw(*(sizes[d] for d in each)) for each in (x, y)]))
+
+    def fn(operands):
+        return [jax.lax.dot_general(*xy, numbers) for xy, (numbers, _) in zip(operands, cases)]
+
+    operands = [xy for _, xy in cases]
+    planned = sp.jit(fn, mesh=cpu_mesh(x=2), hardware=SHARDS_EAGERLY)
+    sp.testing.assert_matches(planned(operands), jax.jit(fn)(operands))

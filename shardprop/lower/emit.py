@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from shardprop.graph.constants import is_zero
 from shardprop.layout import Sizes
 from shardprop.lower import control
+from shardprop.lower.products import as_matrices
 from shardprop.lower.storage import store, stored_spec, unstore
 from shardprop.routes.run import run_step, run_together
 from shardprop.rules.shard import bind
@@ -29,8 +30,8 @@ class _Values(dict[Copy, Any]):
 class Emitter:
     """`mesh` must have Auto axes."""
 
-    def __init__(self, mesh: Mesh | AbstractMesh) -> None:
-        self.mesh, self.sizes = mesh, Sizes(mesh.shape)
+    def __init__(self, mesh: Mesh | AbstractMesh, platform: str) -> None:
+        self.mesh, self.sizes, self.platform = mesh, Sizes(mesh.shape), platform
 
     def program(
         self, program: Program, arguments: Sequence[Any], avals: Sequence[Any]
@@ -118,7 +119,7 @@ class Emitter:
             results = bind(task.op, *map(self._pinned, operands, task.inputs))
             results = results if task.op.primitive.multiple_results else [results]
             return list(map(self._pinned, results, task.outputs))
-        return _on_shard(task, operands)
+        return _on_shard(task, operands, self.platform)
 
     def _pinned(self, x: Any, copy: Copy) -> Any:
         if not copy.value.shape or not copy.value.itemsize:
@@ -137,10 +138,13 @@ def _array(x: Any, dtype: Any) -> Any:
     return x if isinstance(x, jax.Array) else jnp.asarray(x, dtype)
 
 
-def _on_shard(task: Task, operands: list[Any]) -> Any:
+def _on_shard(task: Task, operands: list[Any], platform: str) -> Any:
     assert task.choice
     among = task.choice.among
-    if not among.rule.local and not any(among.factors[c.factor].fill for c in task.choice.claims):
+    local = among.rule.local
+    if not local and platform == "cpu" and task.op.name == "dot_general":
+        local = as_matrices
+    if not local and not any(among.factors[c.factor].fill for c in task.choice.claims):
         return bind(task.op, *operands)
     shard = task.choice.shard(task.op)
     operands = [_array(x, copy.value.dtype) for x, copy in zip(operands, task.inputs)]
@@ -149,4 +153,4 @@ def _on_shard(task: Task, operands: list[Any]) -> Any:
         for (operand, value), (tensor, dim, _) in itertools.product(factor.fill, factor.places):
             if tensor == operand:
                 operands[operand] = shard.fill(operands[operand], operand, dim, value)
-    return among.rule.local(shard, *operands) if among.rule.local else shard.bind(*operands)
+    return local(shard, *operands) if local else shard.bind(*operands)
