@@ -53,3 +53,15 @@ def test_other_constant_indices_keep_their_meaning(rows, cpu_mesh):
         return u.at[rows].add(read) + read.sum(0)
 
     planned(fn, cpu_mesh(x=4, y=2))
+
+
+@pytest.mark.parametrize("steps", [1, 4, 5])
+@pytest.mark.parametrize("size", [64, 1 << 18])
+def test_a_stencil_loop_of_any_length(cpu_mesh, size, steps):
+    def fn(u):
+        def step(u, _):
+            return (jnp.roll(u, 1) + 2 * jnp.roll(u, -1)) / 3, u.max()
+
+        return jax.lax.scan(step, u, length=steps)
+
+    run(fn, draw(size), mesh=cpu_mesh(x=8), in_shardings=P("x"), hardware=SHARDS_EAGERLY)

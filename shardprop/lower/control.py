@@ -11,10 +11,12 @@ from jax import lax
 from shardprop.layout import Sizes
 from shardprop.rules.reductions import extreme_over
 from shardprop.rules.shard import Shard
-from shardprop.schedule import Task
+from shardprop.schedule import Program, Task
 from shardprop.tally import lockstep_axes
 
 Body = Callable[..., list[Any]]
+
+_MOST_UNROLLED = 128  # tasks; in a longer step the copy is not worth compiling twice
 
 
 def _scan(
@@ -28,10 +30,22 @@ def _scan(
         return results[:carried], results[carried:]
 
     options = {key: params[key] for key in ("length", "reverse", "unroll")}
+    if params["unroll"] == 1 and _is_stencil(task.bodies[0], slice(fixed, fixed + carried)):
+        options["unroll"] = 2  # the steps write to each other's buffers, where one would copy
     carry, stacks = lax.scan(
         step, operands[fixed : fixed + carried], operands[fixed + carried :], **options
     )
     return carry + stacks
+
+
+def _is_stencil(body: Program, carries: slice) -> bool:
+    """Whether a short loop reads its neighbours' state, which it then cannot update in place."""
+    state = set(body.params[carries])
+    return sum(1 for _ in body.walk()) <= _MOST_UNROLLED and any(
+        task.op.name == "join" and task.choice and task.choice.effort.sends
+        for task in body.tasks
+        if not state.isdisjoint(task.inputs)
+    )
 
 
 def _while(

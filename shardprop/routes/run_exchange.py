@@ -14,6 +14,7 @@ from shardprop.routes import arrays
 from shardprop.routes.exchange import Exchange, Round, Transfer
 
 _MOST_SLOT_ROUNDS = 5
+_LONGEST_CONSTANT = 1 << 14  # a mask that is read makes a faster loop than one that is computed
 
 
 def run_exchange(exchange: Exchange, sizes: Sizes, *operands: Array) -> Array:
@@ -59,7 +60,8 @@ class _Runner:
         result = arrays.resize(lax.concatenate(parts, dim), shape)
         for start, round_ in edges:  # a selection fuses into faster loops than a concatenation
             edge = jnp.broadcast_to(self._deliver(round_, operands), shape)
-            result = lax.select(lax.broadcasted_iota(np.int32, shape, dim) == start, edge, result)
+            place: Any = (np if shape[dim] <= _LONGEST_CONSTANT else jnp).arange(shape[dim])
+            result = lax.select(arrays.along(place == start, dim, shape), edge, result)
         return result
 
     def _tiles(self) -> list[tuple[int, Round]]:
