@@ -28,6 +28,21 @@ def clusters() -> Iterator[Table]:
             with_mean([_compare(name, auto) for name in names], "hand's link time"),
             "hand's link time",
         )
+    yield Table("Llama 8B on 64 H100s, under lower and lower limits", list(_ladder()))
+
+
+def _ladder() -> Iterator[dict[str, object]]:
+    case = scale.llama_8b_on_64()
+    mesh = case.device_mesh(h100.devices(64))
+    for gib in 60, 20, 16, 13, 11, 9, 8:
+        step = sp.jit(case.fn, hardware="h100", memory_limit=f"{gib}GiB", **case.jit_options(mesh))
+        try:
+            cost = sp.audit(step.lower(*case.args).compile())
+        except sp.MemoryLimitError:
+            yield {"case": f"{gib} GiB, refused"}
+        else:
+            sizes = {"peak GiB": cost.peak_bytes / 2**30, "sent GiB": cost.wire_bytes / 2**30}
+            yield {"case": f"{gib} GiB"} | sizes
 
 
 def _compare(name: str, auto: bool) -> dict[str, object]:
