@@ -98,9 +98,9 @@ def _parse(text: str | bytes) -> Any:
     )
 
 
-def as_json(value: Any) -> str:
+def as_json(value: Any, ensure_ascii: bool = False) -> str:
     """Sizes that came from a program's parameters can be NumPy scalars."""
-    return json.dumps(value, ensure_ascii=False, default=np.generic.item)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=np.generic.item)
 
 
 def _lines(value: Any) -> str:

@@ -22,7 +22,8 @@ def to_html(plan: Plan, path: str | os.PathLike[str] | None) -> str:
     def asset(suffix: str) -> str:
         return resources.files(__package__).joinpath(f"page.{suffix}").read_text("utf-8")
 
-    data = as_json(_data(plan)).replace("<", "\\u003c")  # nothing in it can end its element
+    # Escaped, so that any file name can be written, and nothing in it can end its element.
+    data = as_json(_data(plan), ensure_ascii=True).replace("<", "\\u003c")
     page = asset("html").replace("/*style*/", asset("css")).replace("/*script*/", asset("js"))
     page = page.replace("/*data*/", data)
     if path is not None:
