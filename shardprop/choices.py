@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from shardprop.graph.constants import is_finite_constant
+from shardprop.graph.constants import scalar_bits, scale_of
 from shardprop.graph.ir import Op
 from shardprop.hardware import Send
 from shardprop.layout import Axes, Cut, Cuts, Layout, Sizes
 from shardprop.rules.registry import rule_for
 from shardprop.rules.shard import Shard
-from shardprop.rules.vocabulary import Label, Rule, Work
+from shardprop.rules.vocabulary import Factor, Label, Rule, Work
 
 
 class Claim(NamedTuple):
@@ -68,6 +68,12 @@ class Choice:
         return self.shard(self.among.op)
 
     @cached_property
+    def summing(self) -> list[Factor]:
+        """The sharded factors that make results partial."""
+        claimed = dict.fromkeys(claim.factor for claim in self.claims)
+        return [self.among.factors[index] for index in claimed if self.among.factors[index].partial]
+
+    @cached_property
     def bytes(self) -> list[int]:
         return [self.typical.bytes(tensor) for tensor in range(len(self.layouts))]
 
@@ -88,10 +94,9 @@ class Choices:
         found = rule_for(op)
         self.op, self.sizes, self.rule, self.ruled = op, sizes, found or Rule(), found is not None
         self.shapes = [value.shape for value in op.tensors]
-        pins = list(op.pins) * (len(self.shapes) if len(op.pins) == 1 else 1)
         self.base = [Layout.whole(len(shape)) for shape in self.shapes]
         factors = dict(self.rule.factors)
-        for tensor, pin in enumerate(pins):
+        for tensor, pin in enumerate(op.tensor_pins):
             self.base[tensor] = pin.layout.effective(self.shapes[tensor], sizes)
             for label, factor in list(factors.items()):
                 if any(p.tensor == tensor and p.dim not in pin.open for p in factor.places):
@@ -194,5 +199,7 @@ def _signature(op: Op) -> tuple[object, ...]:
     types = [(value.shape, value.dtype) for value in op.tensors]
     facts: object = op.origin.eqn and op.origin.eqn.ctx
     if op.name in ("mul", "div"):
-        facts = tuple(is_finite_constant(value, op.name == "div") for value in op.inputs)
-    return op.name, *op.params.items(), len(op.inputs), *types, *op.pins, op.outside, facts
+        facts = tuple(scale_of(value, op.name == "div") for value in op.inputs)
+    elif op.name == "reduce_window":
+        facts = scalar_bits(op.inputs[-1])
+    return op.name, *op.exact_params, len(op.inputs), *types, *op.pins, op.outside, facts

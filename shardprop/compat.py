@@ -17,6 +17,8 @@ trace_context = config.trace_context
 # Whether no transformation, such as `jit` or `grad`, is tracing the caller.
 is_eager = core.trace_state_clean
 is_jax_type = core.valid_jaxtype
+# A context in which 64-bit types can be asked for by name. Defaults stay as the user set them.
+allow_64_bits = functools.partial(config.explicit_x64_dtypes, "allow")
 # Has `jax.clear_caches` call an object's `cache_clear`.
 register_cache = util.register_cache
 

@@ -117,7 +117,7 @@ class Memory:
         if not task.step or task.step.kind not in ("all_gather", "reduce_scatter", "all_to_all"):
             return False
         step, value = task.step, task.inputs[0].value
-        at_once = step.slices(value.shape, value.itemsize, self._sizes) == 1
+        at_once = step.slices(value.shape, task.inputs[0].itemsize, self._sizes) == 1
         return at_once and step.source.dims[1:] != step.target.dims[1:]
 
     def _region(self, task: Task, sources: list[Buffer], placed: set[Copy]) -> None:

@@ -35,7 +35,9 @@ def _batch(program: Program, cluster: Cluster) -> None:
         depth[task] = max([depth[other] for other in needs[task]], default=0)
         if task.step and _is_small(task, cluster):
             depth[task] += 1
-            key = depth[task], task.step.kind, task.step.axes, task.inputs[0].value.dtype
+            operand = task.inputs[0]
+            exact = operand.read and task.step.adds
+            key = depth[task], task.step.kind, task.step.axes, operand.dtype, exact
             members = open_batches.setdefault(key, [])
             if len(members) == _MOST_MEMBERS or sum(map(_bytes, members)) > _MOST_BYTES:
                 open_batches[key] = []
@@ -53,7 +55,7 @@ def _is_small(task: Task, cluster: Cluster) -> bool:
     step, value = task.step, task.inputs[0].value
     if not step or step.kind not in _KINDS or not can_be_partial(value.dtype):
         return False
-    (send,) = step.sends(value.shape, value.itemsize, cluster.sizes)
+    (send,) = step.sends(value.shape, task.inputs[0].itemsize, cluster.sizes)
     latency, _ = cluster.rates(send.kind, send.axes)
     return cluster.seconds(send) < _SMALL * latency and _bytes(task) < _MOST_BYTES
 

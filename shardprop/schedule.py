@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from shardprop.choices import Choice
 from shardprop.graph.casts import ROLES, narrows
@@ -16,17 +17,32 @@ from shardprop.graph.ir import Block, Graph, Op, Use, Value
 from shardprop.graph.origin import Origin
 from shardprop.layout import Layout
 from shardprop.routes.route import Router, Step
+from shardprop.sums.holding import Holding, holding, wider
 
 
 @dataclass(eq=False, slots=True)
 class Copy:
-    """A value in one layout. `owner` is the tensor whose choice asked for that layout."""
+    """A value in one layout. `owner` is the tensor whose choice asked for that layout.
+
+    The terms of a partial sum may have more `bits` than the value. If it was only `read` from a
+    sharded array, it is reduced as integers. See `shardprop.sums`.
+    """
 
     value: Value
     layout: Layout
     bytes: int
     owner: Use | None
+    bits: int = 0
+    read: bool = False
     read_by: Op | None = None  # the latest reader so far
+
+    @property
+    def dtype(self) -> Any:
+        return wider(self.value.dtype, self.bits) if self.bits else self.value.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize if self.bits else self.value.itemsize
 
     @property
     def moved(self) -> bool:
@@ -44,9 +60,7 @@ class Task:
     step: Step | None = None
     bodies: Sequence[Program] = ()
     fence: bool = False
-    cast: bool = (
-        False  # it applies `op`, the cast of a stack or before a barrier, to its own operand
-    )
+    cast: bool = False  # it only converts its operand to its result's type, on behalf of `op`
     after: Sequence[Copy] = ()  # what must be finished before it starts, though it reads none
     batched: bool = False  # its collective launches as one with that of the task before
 
@@ -60,7 +74,7 @@ class Task:
 
     @property
     def outside(self) -> bool:
-        return self.op.outside and not self.step and not self.fence
+        return self.op.outside and not (self.step or self.fence or self.cast)
 
 
 @dataclass(eq=False)
@@ -83,7 +97,8 @@ Repeats = Callable[[Use, Copy, float], bool]
 def schedule(
     graph: Graph, chosen: Mapping[Op, Choice], router: Router, repeats: Repeats
 ) -> Program:
-    return _Scheduler(graph, chosen, router, repeats, graph.body).program
+    held = holding(graph, chosen, router.cluster.hardware.platform)
+    return _Scheduler(graph, chosen, held, router, repeats, graph.body).program
 
 
 class _Scheduler:
@@ -91,18 +106,20 @@ class _Scheduler:
         self,
         graph: Graph,
         chosen: Mapping[Op, Choice],
+        held: Holding,
         router: Router,
         repeats: Repeats,
         block: Block,
     ) -> None:
         self.graph, self.chosen, self.router, self.repeats = graph, chosen, router, repeats
+        self.held = held
         self.copies: dict[Value, dict[Layout, Copy]] = {}  # the first is the producer's
         self.casts: dict[Copy, Task] = {}
         self.program = Program([self._produce(value) for value in block.params])
         for op in block.ops:
             inputs = self._obtain(op.operands())
             bodies = [
-                _Scheduler(graph, chosen, router, repeats, each).program for each in op.blocks
+                _Scheduler(graph, chosen, held, router, repeats, each).program for each in op.blocks
             ]
             outputs = [self._produce(value) for value in op.outputs]
             task = Task(op, inputs, outputs, chosen.get(op), bodies=bodies)
@@ -118,11 +135,33 @@ class _Scheduler:
     def _produce(self, value: Value) -> Copy:
         if owner := value.producer:
             choice = self.chosen[owner.op]
-            copy = Copy(value, choice.layouts[owner.index], choice.bytes[owner.index], owner)
+            copy = self._copy(value, choice.layouts[owner.index], choice.bytes[owner.index], owner)
         else:
             copy = Copy(value, Layout.whole(len(value.shape)), value.size * value.itemsize, None)
         self.copies[value] = {copy.layout: copy}
         return copy
+
+    def _copy(self, value: Value, layout: Layout, size: int, owner: Use) -> Copy:
+        """`size` is its bytes in the value's own type."""
+        copy = Copy(value, layout, size, owner)
+        if layout.partial:
+            copy.bits, copy.read = self.held.bits.get(value, 0), value in self.held.read
+            copy.bytes = size // value.itemsize * copy.itemsize
+        return copy
+
+    def _widened(self, copy: Copy, use: Use) -> Copy:
+        """An operand in the type that holds its reader's terms."""
+        op = use.op
+        bits = self.held.bits.get(op.outputs[0], 0) if op.outputs else 0
+        # A product is asked for wider results instead, so that it keeps its fast kernel.
+        if not bits or "preferred_element_type" in op.params:
+            return copy
+        wide = Copy(copy.value, copy.layout, 0, use, bits)
+        if wide.dtype == copy.dtype:
+            return copy
+        wide.bytes = copy.bytes // copy.itemsize * wide.itemsize
+        self.program.tasks.append(Task(op, [copy], [wide], cast=True))
+        return wide
 
     def _obtain(self, uses: Sequence[Use]) -> list[Copy]:
         """Each use's value in the layout that it wants, moved there first if need be."""
@@ -141,7 +180,7 @@ class _Scheduler:
             self._repeat(uses[index], index, found)
         for use, copy in zip(uses, found):
             copy.read_by = use.op
-        return found
+        return [*map(self._widened, found, uses)] if self.held.bits else found
 
     def _kept(self, use: Use) -> Copy:
         value = use.value
@@ -158,7 +197,7 @@ class _Scheduler:
         for step in self.router.route(value.shape, value.itemsize, copy.layout, wanted):
             if not reuse or step.target not in copies:
                 size = math.prod(step.target.local_shape(value.shape, self.router.sizes))
-                copies[step.target] = Copy(value, step.target, size * value.itemsize, use)
+                copies[step.target] = self._copy(value, step.target, size * value.itemsize, use)
                 self.program.tasks.append(Task(reader, [copy], [copies[step.target]], step=step))
             copy = copies[step.target]
         return copy
@@ -170,7 +209,7 @@ class _Scheduler:
             return
         other = max(others, key=lambda i: operands[i].bytes)
         before = [self._kept(use), operands[other]]
-        after = [Copy(copy.value, copy.layout, copy.bytes, copy.owner) for copy in before]
+        after = [replace(copy, read_by=None) for copy in before]
         self.program.tasks.append(Task(use.op, before, after, fence=True))
         operands[index], operands[other] = self._move(after[0], use, use.op, reuse=False), after[1]
 

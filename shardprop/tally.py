@@ -47,12 +47,16 @@ def tally(program: Program, cluster: Cluster) -> Tally:
     for task in program.tasks:
         sends = []
         if task.step:
-            value = task.inputs[0].value
-            adds = task.step.kind in ("all_reduce", "reduce_scatter")
-            wide = adds and cluster.hardware.platform == "cpu" and is_widened_on_cpu(value.dtype)
-            sends = task.step.sends(value.shape, value.itemsize * (1 + wide), cluster.sizes)
+            copy, itemsize = task.inputs[0], task.inputs[0].itemsize
+            on_cpu = cluster.hardware.platform == "cpu"
+            if on_cpu and task.step.adds and not copy.read and is_widened_on_cpu(copy.dtype):
+                itemsize *= 2
+            sends = task.step.sends(copy.value.shape, itemsize, cluster.sizes)
         elif task.choice:
             flops, traffic, sends = task.choice.effort
+            if sends and task.inputs and task.inputs[0].bits:  # halos of widened terms
+                growth = task.inputs[0].itemsize / task.inputs[0].value.itemsize
+                sends = [send._replace(wire_bytes=send.wire_bytes * growth) for send in sends]
             total.flops += flops
             total.compute_seconds += cluster.hardware.compute_seconds(flops, traffic)
         elif task.bodies:

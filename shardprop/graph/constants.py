@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -24,18 +24,28 @@ def known(value: Value, depth: int = 0) -> np.ndarray | None:
     return value.folded
 
 
-def is_finite_constant(value: Value, nonzero: bool = False) -> bool:
+def scale_of(value: Value, inverted: bool = False) -> int | None:
+    """A whole number that bounds a constant's magnitude, or that of its inverse. None if the value
+    is not constant, or there is no such number."""
     contents = known(value)
-    if contents is None:
-        return False
-    return bool(jnp.issubdtype(value.dtype, np.number)) and bool(
-        np.isfinite(contents).all() and not (nonzero and (contents == 0).any())
-    )
+    if contents is None or not jnp.issubdtype(value.dtype, np.number):
+        return None
+    magnitudes = np.abs(contents.astype(complex))
+    with np.errstate(all="ignore"):
+        largest = (1 / magnitudes if inverted else magnitudes).max(initial=1)
+    return math.ceil(largest) if np.isfinite(largest) and np.isfinite(magnitudes).all() else None
 
 
 def is_zero(value: Value) -> bool:
+    """Whether every bit is zero, which rules out -0.0."""
     contents = known(value)
-    return contents is not None and not contents.any()
+    return contents is not None and not np.ravel(contents).view(np.uint8).any()
+
+
+def scalar_bits(value: Value) -> bytes | None:
+    """The bits of a constant scalar."""
+    contents = None if value.shape else known(value)
+    return None if contents is None else contents.tobytes()
 
 
 def _fold(value: Value, depth: int) -> np.ndarray | None:
@@ -47,7 +57,8 @@ def _fold(value: Value, depth: int) -> np.ndarray | None:
         return np.asarray(value.constant, value.dtype) if small else None
     op = value.producer.op
     if op.name == "port":
-        return known(op.inputs[0], depth + 1) if op.params["role"] == "constant" else None
+        same = op.params["role"] in ("constant", "barrier")
+        return known(op.inputs[0], depth + 1) if same else None
     if op.name not in _FOLDS:
         return None
     operands = []
@@ -97,17 +108,25 @@ def _join(op: Op, *operands: np.ndarray) -> np.ndarray | None:
 
 def _convert(op: Op, x: np.ndarray) -> np.ndarray | None:
     # NumPy and XLA differ on a float that an integer cannot hold.
-    exact = x.dtype.kind in "biu" or jnp.issubdtype(op.outputs[0].dtype, np.floating)
+    exact = x.dtype.kind in "biu" or jnp.issubdtype(op.outputs[0].dtype, np.inexact)
     return x if exact and x.dtype.kind != "c" else None
 
 
-def _applying(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(fn)(lambda op, *operands: fn(*operands))
+def _select(op: Op, which: np.ndarray, *cases: np.ndarray) -> np.ndarray | None:
+    if which.min(initial=0) < 0 or which.max(initial=0) >= len(cases):
+        return None  # JAX leaves that to the back end
+    return np.select([which == index for index in range(len(cases))], cases, cases[0])
 
 
 def _on_integers(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """XLA may round a float otherwise, which must not decide an index."""
-    return lambda op, *operands: fn(*operands) if operands[0].dtype.kind in "biu" else None
+    """Arithmetic on which NumPy and XLA agree. XLA may round a float otherwise, or flush it to
+    zero, and a parameter such as `out_dtype` changes what a primitive computes."""
+
+    def fold(op: Op, *operands: np.ndarray) -> Any:
+        plain = all(param is None for param in op.params.values())
+        return fn(*operands) if plain and all(x.dtype.kind in "biu" for x in operands) else None
+
+    return fold
 
 
 def _dividing(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,12 +140,14 @@ _FOLDS: dict[str, Callable[..., np.ndarray | None]] = {
     "squeeze": _reshape,
     "join": _join,
     "convert_element_type": _convert,
-    "select_n": lambda op, which, *cases: np.choose(which.astype(int), cases, mode="clip"),
-    "add": _applying(np.add),
-    "sub": _applying(np.subtract),
-    "mul": _applying(np.multiply),
-    "max": _applying(np.maximum),
-    "min": _applying(np.minimum),
+    "constraint": lambda op, x: x,
+    "transpose": lambda op, x: x.transpose(op.params["permutation"]),
+    "select_n": _select,
+    "add": _on_integers(np.add),
+    "sub": _on_integers(np.subtract),
+    "mul": _on_integers(np.multiply),
+    "max": _on_integers(np.maximum),
+    "min": _on_integers(np.minimum),
     "clamp": _on_integers(lambda low, x, high: np.minimum(np.maximum(x, low), high)),
     "sign": _on_integers(np.sign),
     "and": _on_integers(np.bitwise_and),

@@ -86,6 +86,16 @@ class Op:
         return self.inputs + self.outputs
 
     @property
+    def tensor_pins(self) -> Sequence[Pin]:
+        """A pin for each tensor, or none at all."""
+        return [*self.pins] * len(self.tensors) if len(self.pins) == 1 else self.pins
+
+    @property
+    def exact_params(self) -> list[tuple[str, Any]]:
+        """The parameters, as a key that tells 0.0 from -0.0 as a lookup's fill value."""
+        return [(k, repr(v) if k == "fill_value" else v) for k, v in self.params.items()]
+
+    @property
     def trips(self) -> float:
         """How often it runs in one call. A port only renames, so it counts once."""
         return self.outputs[0].trips if self.outputs and self.name != "port" else 1.0
@@ -118,6 +128,13 @@ class Block:
             else:
                 yield op
 
+    def regions(self) -> Iterator[Op]:
+        for op in self.ops:
+            if op.ports:
+                yield op
+            for block in op.blocks:
+                yield from block.regions()
+
 
 class Graph:
     """A whole program.
@@ -128,6 +145,7 @@ class Graph:
         uses: the readers of each value.
         holders: for each value with several readers, a port that chooses how it is kept for them.
             A move to that layout is then made, and paid for, once.
+        regions: the loop, branch or barrier that each port inside the program belongs to.
         nodes: every operation and port that has a layout to choose, in program order.
     """
 
@@ -139,6 +157,7 @@ class Graph:
         for op in ops:
             for index, value in enumerate(op.inputs):
                 self.uses.setdefault(value, []).append(Use(op, index))
+        self.regions = {each: region for region in body.regions() for each in region.ports}
         self.holders: dict[Value, Op] = {}
         self.nodes: list[Op] = []
         for op in ops:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from functools import partial
@@ -12,7 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
+from shardprop import compat
 from shardprop.graph.constants import is_zero
+from shardprop.graph.ir import Op
 from shardprop.layout import Sizes
 from shardprop.lower import control
 from shardprop.lower.products import as_matrices
@@ -83,10 +87,11 @@ class Emitter:
             batches.append([*(batches.pop() if task.batched else ()), task])
         for batch in batches:
             operands = [values[copy] for task in batch for copy in task.inputs]
-            with batch[0].origin.restored():
+            with batch[0].origin.restored(), _types_of(batch[0]):
                 if len(batch) > 1:
                     moves = [(task.step, task.inputs[0].value.shape) for task in batch if task.step]
-                    results = run_together(moves, self.sizes, operands)
+                    moved = run_together(moves, self.sizes, operands, batch[0].inputs[0].read)
+                    results = [_cast(x, task.outputs[0]) for x, task in zip(moved, batch)]
                 else:
                     if after := [values[copy] for copy in batch[0].after]:
                         operands[-1], *after = lax.optimization_barrier([operands[-1], *after])
@@ -97,16 +102,13 @@ class Emitter:
 
     def task(self, task: Task, operands: list[Any], manual: bool) -> Any:
         if task.step:
-            value = task.inputs[0].value
-            if (
-                task.step.kind == "mask"
-                and task.step.source.dims == task.step.target.dims
-                and is_zero(value)
-            ):
-                return operands
-            return run_step(task.step, value.shape, self.sizes, _array(operands[0], value.dtype))
+            (source,), (target,), value = task.inputs, task.outputs, task.inputs[0].value
+            if task.step.kind == "mask" and is_zero(value):
+                return jnp.zeros(target.layout.local_shape(value.shape, self.sizes), target.dtype)
+            x = _array(operands[0], value.dtype)
+            return _cast(run_step(task.step, value.shape, self.sizes, x, source.read), target)
         if task.cast:
-            return bind(task.op, *operands)
+            return _cast(_array(operands[0], task.inputs[0].dtype), task.outputs[0])
         if task.fence or task.op.name == "barrier":
             return lax.optimization_barrier(operands)
         if not task.choice:
@@ -138,15 +140,38 @@ def _array(x: Any, dtype: Any) -> Any:
     return x if isinstance(x, jax.Array) else jnp.asarray(x, dtype)
 
 
+def _cast(x: Any, copy: Copy) -> Any:
+    return x if x.dtype == copy.dtype else lax.convert_element_type(x, copy.dtype)
+
+
+def _types_of(task: Task) -> contextlib.AbstractContextManager[Any]:
+    """Terms may wait in 64 bits in a program that has no such types."""
+    wide = not task.bodies and any(copy.bits == 64 for copy in task.inputs + task.outputs)
+    return compat.allow_64_bits() if wide else contextlib.nullcontext()
+
+
+def _retyped(op: Op, dtype: Any) -> Op:
+    """The same operation, with results in a wider type."""
+    typed = "new_dtype", "preferred_element_type", "out_dtype"
+    params = op.params | {key: dtype for key in typed if key in op.params}
+    if "update_jaxpr" in params:  # a scatter holds the function that it applies to two scalars
+        scalar, combine = jax.ShapeDtypeStruct((), dtype), op.name.removeprefix("scatter-")
+        closed = jax.make_jaxpr(getattr(lax, combine))(scalar, scalar)
+        params["update_jaxpr"] = compat.open_jaxpr(closed)[0]
+    return dataclasses.replace(op, params=params)
+
+
 def _on_shard(task: Task, operands: list[Any], platform: str) -> Any:
     assert task.choice
-    among = task.choice.among
+    among, op = task.choice.among, task.op
+    if task.outputs and task.outputs[0].bits:
+        op = _retyped(op, task.outputs[0].dtype)
     local = among.rule.local
     if not local and platform == "cpu" and task.op.name == "dot_general":
         local = as_matrices
     if not local and not any(among.factors[c.factor].fill for c in task.choice.claims):
-        return bind(task.op, *operands)
-    shard = task.choice.shard(task.op)
+        return bind(op, *operands)
+    shard = task.choice.shard(op)
     operands = [_array(x, copy.value.dtype) for x, copy in zip(operands, task.inputs)]
     for index in dict.fromkeys(claim.factor for claim in task.choice.claims):
         factor = among.factors[index]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from shardprop.ordering import order
 from shardprop.propagate import propagate
 from shardprop.routes.route import Router
 from shardprop.schedule import Copy, Program, schedule
+from shardprop.sums.count import is_maskable, partial_operands
 
 _SPARE = 1.2  # without an explicit limit: the peak allowed, over that of the propagated plan
 _SPARE_BYTES = 1 << 16
@@ -54,8 +56,12 @@ class Prices(NamedTuple):
 _FREE = Prices({}, {})
 
 
-def _reduces_at_once(op: Op, choice: Choice) -> bool:
-    return all(choice.among.factors[claim.factor].places for claim in choice.claims)
+def _reduces_at_once(graph: Graph, op: Op, choice: Choice) -> bool:
+    """Whether the operation may start a partial sum, but takes none."""
+    return all(
+        factor.places and all(is_maskable(graph, use) for use in partial_operands(op, factor))
+        for factor in choice.summing
+    )
 
 
 class Optimiser:
@@ -72,7 +78,7 @@ class Optimiser:
         tick: Callable[[], None],
     ) -> None:
         self.graph, self.router, self.donated, self.spend = graph, router, donated, spend
-        self.propagated = propagate(graph, catalogue, {}, _reduces_at_once)
+        self.propagated = propagate(graph, catalogue, {}, partial(_reduces_at_once, graph))
         self.problem = Problem(graph, catalogue, router, self.propagated)
         axes = tuple(axis for axis, size in router.sizes.items() if size > 1)
         self.search = Search(self.problem, axes, tick)

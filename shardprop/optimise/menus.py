@@ -40,6 +40,7 @@ class Menu(NamedTuple):
     choices: Sequence[Choice]
     seconds: np.ndarray
     columns: list[Column]
+    current: int = 0  # the choice that the search has now
 
 
 class Menus:
@@ -51,6 +52,7 @@ class Menus:
         self._columns: dict[object, Column] = {}
         self._seconds: dict[Choice, float] = {}
         self._tables: dict[tuple[Column, Column], np.ndarray] = {}
+        self._masks: dict[tuple[Column, Column], np.ndarray] = {}
         self._moves: dict[tuple[Shape, int], dict[tuple[Layout, Layout], float]] = {}
 
     def around(self, current: Choice, offer: Offer, move: Move) -> Menu:
@@ -60,7 +62,9 @@ class Menus:
             among = current.among
             found = [among.get(claims) for claims in _candidates(current, offer, move)]
             worthwhile = [c for c in dict.fromkeys(found) if c and self._is_worthwhile(c)]
-            self._menus[key] = self.of(*worthwhile, *[current] * (current not in worthwhile))
+            if current not in worthwhile:
+                worthwhile.append(current)
+            self._menus[key] = self.of(*worthwhile)._replace(current=worthwhile.index(current))
         return self._menus[key]
 
     def of(self, *choices: Choice) -> Menu:
@@ -98,6 +102,16 @@ class Menus:
                 found.append(seconds)
             table = self._tables[source, target] = np.array(found).reshape(len(source.layouts), -1)
         return table
+
+    def masks(self, source: Column, target: Column) -> np.ndarray:
+        """Infinity for each move that would make a value partial over a further axis, else 0."""
+        if (source, target) not in self._masks:
+            masks = [
+                [not set(new.partial) <= set(old.partial) for new in target.layouts]
+                for old in source.layouts
+            ]
+            self._masks[source, target] = np.where(masks, np.inf, 0.0)
+        return self._masks[source, target]
 
     def _is_worthwhile(self, choice: Choice) -> bool:
         """Whether each factor is, somewhere, less than half padding."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from shardprop.choices import Catalogue, Choice, Choices
 from shardprop.classes import Dim, DimClasses
-from shardprop.graph.ir import Graph, Op, Value
+from shardprop.graph.ir import Graph, Op
 
 Offer = tuple[tuple[int, int], ...]  # (factor, runs)
 
@@ -14,43 +14,29 @@ _SMALL_CONSTANT = 1 << 14  # elements
 _MOST_STRIDES = 2  # for one class of dimensions
 
 
-def offers(graph: Graph, catalogue: Catalogue, propagated: Mapping[Op, Choice]) -> dict[Op, Offer]:
+def offers(
+    graph: Graph,
+    catalogue: Catalogue,
+    propagated: Mapping[Op, Choice],
+    refused: Mapping[Op, tuple[int, ...]],
+    settled: Collection[Op],
+) -> dict[Op, Offer]:
     """A node with an empty offer keeps its pinned or replicated layout."""
-    partial, settled = _may_be_partial(graph, catalogue), _small_constants(graph, catalogue)
     strides = _strides(graph, catalogue, propagated)
     found: dict[Op, Offer] = {}
-    plain: dict[tuple[Choices, bool], Offer] = {}
+    plain: dict[tuple[Choices, tuple[int, ...]], Offer] = {}
     for op in graph.nodes:
         choices = catalogue.of[op]
-        key = choices, not partial.isdisjoint(op.inputs)
+        key = choices, refused[op]
         if key not in plain:
-            plain[key] = tuple((i, 1) for i, f in enumerate(choices.factors) if f.places or key[1])
+            plain[key] = tuple((i, 1) for i in range(len(choices.factors)) if i not in refused[op])
         offer = () if op in settled or not choices.axes else plain[key]
-        found[op] = offer + strides.get(op, ()) if offer else ()
+        strided = tuple(each for each in strides.get(op, ()) if each[0] not in refused[op])
+        found[op] = offer + strided if offer else ()
     return found
 
 
-def _may_be_partial(graph: Graph, catalogue: Catalogue) -> set[Value]:
-    """The values that descend, through linear operations only, from a sharded sum."""
-    found: set[Value] = set()
-    pending = list(graph.nodes)
-    while pending:
-        op = pending.pop()
-        choices, count = catalogue.of[op], len(op.inputs)
-        sums = any(layout.partial for layout in choices.base) or any(
-            factor.places or any(op.inputs[t] in found for t in factor.partial if t < count)
-            for factor in choices.factors
-            if factor.partial
-        )
-        for value in op.outputs if sums else ():
-            if value not in found:
-                found.add(value)
-                pending += [use.op for use in graph.uses.get(value, ())]
-                pending += [graph.holders[value]] if value in graph.holders else []
-    return found
-
-
-def _small_constants(graph: Graph, catalogue: Catalogue) -> set[Op]:
+def small_constants(graph: Graph, catalogue: Catalogue) -> set[Op]:
     """Operations that make small values from constants alone: every device can, at no cost."""
     found: set[Op] = set()
     for op in graph.nodes:

@@ -14,9 +14,11 @@ from shardprop.choices import Catalogue, Choice
 from shardprop.graph.ir import Graph, Op, Use
 from shardprop.optimise.eliminate import Eliminator
 from shardprop.optimise.menus import Menu, Menus, Move
-from shardprop.optimise.offers import offers
+from shardprop.optimise.offers import offers, small_constants
 from shardprop.optimise.ties import tie
 from shardprop.routes.route import Router
+from shardprop.sums.count import is_maskable
+from shardprop.sums.permit import refused_factors
 
 _TIED_FROM = 2500  # nodes; a smaller graph is quick to solve as it is
 _LIKENESS = 1e-5  # the weight of a move that would be nice to avoid, but is never made
@@ -39,7 +41,9 @@ class Problem:
     def __init__(
         self, graph: Graph, catalogue: Catalogue, router: Router, propagated: Mapping[Op, Choice]
     ) -> None:
-        offered = offers(graph, catalogue, propagated)
+        settled = small_constants(graph, catalogue)
+        refused = refused_factors(graph, catalogue, router.cluster.hardware.platform, settled)
+        offered = offers(graph, catalogue, propagated, refused, settled)
         links = [link for link in _links(graph) if _matters(link, offered, catalogue)]
         groups: Sequence[int] = range(len(graph.nodes))
         if len(graph.nodes) >= _TIED_FROM:
@@ -61,6 +65,7 @@ class Problem:
             self.trips[self.variable[op]] += op.trips
         self.weights: dict[Edge, float] = defaultdict(float)
         self._edge_into: dict[Use, Edge] = {}
+        self._unmaskable: set[Edge] = set()  # where only a partial sum may give a partial sum
         for source, target, weight in links:
             edge = Edge(
                 self.variable[source.op], source.index, self.variable[target.op], target.index
@@ -68,6 +73,12 @@ class Problem:
             self.weights[edge] += weight
             if target.index < len(target.op.inputs):
                 self._edge_into[target] = edge
+                takes_sums = any(
+                    target.index in catalogue.of[target.op].factors[factor].partial
+                    for factor, _ in offered[target.op]
+                )
+                if takes_sums and not is_maskable(graph, target):
+                    self._unmaskable.add(edge)
         self.menus = Menus(router, _thin_sizes(graph, router))
         scopes: list[tuple[int, ...]] = [(variable,) for variable in range(len(ops))]
         scopes += [tuple(dict.fromkeys(self._scope(edge))) for edge in self.weights]
@@ -111,12 +122,9 @@ class Problem:
         """The cheapest state that takes a choice from each menu, and its cost."""
         tables, scopes = self.tables(menus)
         values = self._eliminator.solve(tables, [len(menu.choices) for menu in menus])
-        cost = math.fsum(
-            [
-                t[values[s[0]]] if len(s) == 1 else t[values[s[0]], values[s[1]]]
-                for t, s in zip(tables, scopes)
-            ]
-        )
+        if (cost := _total(tables, scopes, values)) == math.inf:  # HiGHS gave up, and rounded
+            values = [menu.current for menu in menus]
+            cost = _total(tables, scopes, values)
         return [menu.choices[value] for menu, value in zip(menus, values)], cost
 
     def cost(self, state: State) -> float:
@@ -155,10 +163,13 @@ class Problem:
         for edge, weight in self.weights.items():
             source, result, target, operand = edge
             wanted = menus[target].columns[operand]
-            moves = table_for(menus[source].columns[result], wanted)
+            made = menus[source].columns[result]
+            moves = table_for(made, wanted)
             table = moves if weight == 1 else moves * weight
             if edge in prices:
                 table = table + (moves > 0) * (prices[edge] * wanted.bytes)
+            if edge in self._unmaskable:
+                table = table + self.menus.masks(made, wanted)
             if source == target or not offers[target]:
                 table = table.diagonal() if source == target else table[:, 0]
                 scopes.append((source,))
@@ -169,6 +180,17 @@ class Problem:
                 scopes.append((source, target))
             tables.append(table)
         return tables, scopes
+
+
+def _total(
+    tables: Sequence[np.ndarray], scopes: Sequence[tuple[int, ...]], values: Sequence[int]
+) -> float:
+    return math.fsum(
+        [
+            t[values[s[0]]] if len(s) == 1 else t[values[s[0]], values[s[1]]]
+            for t, s in zip(tables, scopes)
+        ]
+    )
 
 
 def _links(graph: Graph) -> Iterator[tuple[Use, Use, float]]:

@@ -49,9 +49,11 @@ def _solver(objective: np.ndarray, rows: Sequence[tuple[np.ndarray, float]]) -> 
     }
     for name, value in options.items():
         solver.setOptionValue(name, value)
+    possible = np.isfinite(objective)
+    objective = np.where(possible, objective, 0)
     count, positive = len(objective), objective[objective > 0]
     scale = float(np.median(positive)) if positive.size else 1.0  # tolerances are absolute
-    solver.addVars(count, np.zeros(count), np.ones(count))
+    solver.addVars(count, np.zeros(count), possible.astype(float))
     solver.changeColsCost(
         count, np.arange(count, dtype=np.int32), np.minimum(objective / scale, 1e9)
     )

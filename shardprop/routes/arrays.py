@@ -33,6 +33,18 @@ def on_bits(fn: Callable[..., Any], *operands: Array) -> Any:
     return fn(*operands)
 
 
+def on_words(add_up: Callable[[Array], Array], x: Array) -> Array:
+    """Add up floats as integers, which is exact where all terms but one have no bit set. Adding
+    them as floats would turn -0.0 and subnormals into 0.0. There may be one more dimension."""
+    if jnp.issubdtype(x.dtype, np.complexfloating):
+        parts = on_words(add_up, jnp.stack([x.real, x.imag], -1))
+        return lax.complex(parts[..., 0], parts[..., 1])
+    words = (
+        "uint8" if x.dtype.itemsize == 2 else f"uint{8 * x.dtype.itemsize}"
+    )  # NCCL has no uint16
+    return lax.bitcast_convert_type(add_up(lax.bitcast_convert_type(x, words)), x.dtype)
+
+
 def pad(x: Array, dim: int, before: int, after: int) -> Array:
     """Add zeros along one dimension; a negative amount trims it."""
     if before <= 0 and after <= 0:

@@ -27,6 +27,10 @@ class Step(NamedTuple):
     source: Layout
     target: Layout
 
+    @property
+    def adds(self) -> bool:
+        return self.kind in ("all_reduce", "reduce_scatter")
+
     def sends(self, shape: Shape, itemsize: float, sizes: Sizes) -> list[Send]:
         """Exactly the collectives that running this step launches."""
         if self.kind != "permute":

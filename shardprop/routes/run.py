@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax.numpy as jnp
@@ -17,7 +17,10 @@ from shardprop.routes.run_exchange import run_exchange
 _Placed = list[tuple[int, Cut]]  # cuts, each with its dimension
 
 
-def run_step(step: Step, shape: Shape, sizes: Sizes, x: Array) -> Array:
+def run_step(step: Step, shape: Shape, sizes: Sizes, x: Array, read: bool = False) -> Array:
+    """`read` says that each element of a partial sum is on one device, and zero on the others."""
+    if read and step.adds:
+        return arrays.on_words(partial(run_step, step, shape, sizes), x)
     if step.kind == "permute":
         return run_exchange(exchange.between(shape, step.source, step.target, sizes), sizes, x)
     if step.kind == "all_reduce":
@@ -31,20 +34,25 @@ def run_step(step: Step, shape: Shape, sizes: Sizes, x: Array) -> Array:
 
 
 def run_together(
-    moves: Sequence[tuple[Step, Shape]], sizes: Sizes, operands: Sequence[Array]
+    moves: Sequence[tuple[Step, Shape]], sizes: Sizes, operands: Sequence[Array], read: bool
 ) -> list[Array]:
     """Run all-reduces, all-gathers or reduce-scatters of one kind, axes and dtype as one."""
     kind, axes = moves[0][0][:2]
+
+    def add_up(collective: Callable[..., Array], x: Array) -> Array:
+        run = partial(collective, axis_name=axes)
+        return arrays.on_words(run, x) if read else run(x)
+
     shapes = [step.target.local_shape(shape, sizes) for step, shape in moves]
     changes = [_difference(step, sizes) for step, _ in moves]
     if kind == "reduce_scatter":
         triples = zip(operands, changes, shapes)
         operands = [_split(_pad(x, c, shape, sizes), c[1], axes, sizes) for x, c, shape in triples]
-        flat = lax.psum_scatter(jnp.concatenate([lax.collapse(x, 1) for x in operands], 1), axes)
+        flat = add_up(lax.psum_scatter, jnp.concatenate([lax.collapse(x, 1) for x in operands], 1))
     else:
         flat = jnp.concatenate([x.ravel() for x in operands])
         flat = (
-            lax.psum(flat, axes)
+            add_up(lax.psum, flat)
             if kind == "all_reduce"
             else arrays.on_bits(partial(lax.all_gather, axis_name=axes), flat)
         )

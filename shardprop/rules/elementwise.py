@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from shardprop.graph.constants import is_finite_constant
+from shardprop.graph.constants import scale_of
 from shardprop.graph.ir import Op
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
-from shardprop.rules.vocabulary import Factor, Label, Rule, Work, label, linear
+from shardprop.rules.vocabulary import Factor, Label, Rule, Terms, Work, label, linear
 
 
 def aligned(op: Op, traits: Factor | None = None) -> dict[Label, Factor]:
@@ -52,7 +52,10 @@ def _iterative(op: Op) -> Rule:
 @rule("add add_any sub neg conj real imag complex")
 def _additive(op: Op) -> Rule:
     """Every dimension. Partial sums pass through."""
-    return Rule(aligned(op) | linear(op, range(len(op.inputs))), work=Work.FUSED)
+    terms = {"neg": Terms.SCALED, "conj": Terms.SCALED}.get(op.name, Terms.ADDED)
+    if op.name in ("real", "imag", "complex"):
+        terms = Terms.MOVED
+    return Rule(aligned(op) | linear(op, range(len(op.inputs)), terms), work=Work.FUSED)
 
 
 @rule("mul div")
@@ -63,10 +66,10 @@ def _scaling(op: Op) -> Rule:
     factors = aligned(op)
     divides = op.name == "div"
     if x.dtype == y.dtype == result.dtype and (not divides or jnp.issubdtype(x.dtype, np.inexact)):
-        if is_finite_constant(y, nonzero=divides):
-            factors |= linear(op, [0])
-        elif not divides and is_finite_constant(x):
-            factors |= linear(op, [1])
+        if scale := scale_of(y, inverted=divides):
+            factors |= linear(op, [0], Terms.SCALED, scale)
+        elif not divides and (scale := scale_of(x)):
+            factors |= linear(op, [1], Terms.SCALED, scale)
     return Rule(factors, work=Work.FUSED)
 
 

@@ -18,7 +18,7 @@ from shardprop.routes.run_exchange import run_exchange
 from shardprop.rules.halos import Halos, Reach, exchange_sends
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
-from shardprop.rules.vocabulary import Factor, Label, Place, Rule, Work, label, linear, summed
+from shardprop.rules.vocabulary import Factor, Label, Place, Rule, Work, label, linear, read
 
 _MOST_RUNS = 8
 _SMALL = 8  # a window this many times shorter than its operand is not worth sharding
@@ -37,7 +37,7 @@ def _join(op: Op) -> Rule:
         places = tuple(Place(tensor, dim, size // unit) for tensor, size in lengths.items())
         factors["runs"] = Factor(places, divides=unit, ordered=True)
     one_slice = len(op.tensors) == 2 and len(results[0]) == 1
-    if one_slice and lengths[1] * _SMALL <= lengths[0] and (trait := summed(op, exchanges=True)):
+    if one_slice and lengths[1] * _SMALL <= lengths[0] and (trait := read(op, exchanges=True)):
         factors["read"] = trait._replace(places=(Place(0, dim),))
     return Rule(
         factors | linear(op, range(len(op.inputs))), _local_join, _join_sends, work=Work.FUSED
@@ -138,7 +138,7 @@ def _dynamic_slice(op: Op) -> Rule:
     def local(shard: Shard, x: Array, *starts: Array) -> Array:
         return _read(shard, x, _clamped(shard, starts, window), window)
 
-    factors = label(dims, dict.fromkeys(cut, summed(op, exchanges=True)))
+    factors = label(dims, dict.fromkeys(cut, read(op, exchanges=True)))
     return Rule(factors | linear(op, [0]), local, work=Work.FUSED)
 
 

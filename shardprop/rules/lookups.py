@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,10 @@ from shardprop.graph.ir import Op
 from shardprop.graph.lookups import window_shape
 from shardprop.hardware import Send
 from shardprop.routes import arrays
-from shardprop.rules.reductions import extreme_over
+from shardprop.rules.reductions import extreme_over, has_extreme_over
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
-from shardprop.rules.vocabulary import Factor, Label, Rule, Work, label, linear, summed
+from shardprop.rules.vocabulary import Factor, Label, Rule, Terms, Work, label, linear, read, summed
 
 Mode = lax.GatherScatterMode
 
@@ -60,6 +61,10 @@ class _Lookup:
         return local, (clamped == indices).all(-1), ((local >= 0) & (local <= room)).all(-1)
 
 
+def _is_plain_zero(fill: Any) -> bool:
+    return fill is not None and fill == 0 and not np.signbit([np.real(fill), np.imag(fill)]).any()
+
+
 @rule("gather")
 def _gather(op: Op) -> Rule:
     """Batch and window dimensions; an indexed one leaves a partial sum."""
@@ -83,16 +88,17 @@ def _gather(op: Op) -> Rule:
             rows = arrays.keep(within, rows, params["fill_value"])
         return arrays.keep(lax.broadcast_in_dim(mine, rows.shape, batch_dims), rows, 0)
 
-    traits: dict[Label, Factor | None] = dict.fromkeys(lookup.picked, summed(op, ordered=True))
+    traits: dict[Label, Factor | None] = dict.fromkeys(lookup.picked, read(op, ordered=True))
     factors = label([lookup.table, lookup.indices, lookup.windows], traits)
-    passes = {} if fills and params["fill_value"] != 0 else linear(op, [0])
+    passes = {} if fills and not _is_plain_zero(params["fill_value"]) else linear(op, [0])
     return Rule(factors | passes, local, work=Work.FUSED, effort=2)
 
 
 @rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 def _scatter(op: Op) -> Rule:
     """Batch, window and indexed dimensions. The updates of an add or a subtract leave a partial
-    sum; those of a minimum or a maximum are combined."""
+    sum if the table is zero or partial; otherwise they are combined, as are those of a minimum or
+    a maximum."""
     numbers, (table, _, updates) = op.params["dimension_numbers"], op.inputs
     dims = (
         numbers.inserted_window_dims,
@@ -103,16 +109,18 @@ def _scatter(op: Op) -> Rule:
         op, window_shape(numbers, table, updates), numbers.scatter_dims_to_operand_dims, *dims
     )
     operation = op.name.removeprefix("scatter-")
-    adds, ranks = (
-        operation in ("add", "sub"),
-        operation in ("min", "max") and not jnp.issubdtype(table.dtype, np.complexfloating),
-    )
+    adds = operation in ("add", "sub")
+    ranks = operation in ("min", "max") and has_extreme_over(table.dtype)
     spread = Factor(exchanges=True) if ranks else None
     if adds and (spread := summed(op)):
         spread = spread._replace(partial=(0, 3))
 
+    # For floats, a table with values of its own cannot be a term. It is updated by the total.
+    totalled = [("total", name) for name in lookup.free]
+    total_dtype = jnp.promote_types(table.dtype, np.float32) if adds and spread else table.dtype
+
     def combined(shard: Shard) -> tuple[str, ...]:
-        return shard.sizes.ordered(shard.axes(*lookup.free)) if ranks else ()
+        return shard.sizes.ordered(shard.axes(*(lookup.free if ranks else totalled)))
 
     def local(shard: Shard, table: Array, indices: Array, updates: Array) -> Array:
         padded = [d for d in range(indices.ndim - 1) if shard.is_padded(1, d)]
@@ -128,16 +136,26 @@ def _scatter(op: Op) -> Rule:
                 "unique_indices": False,
                 "indices_are_sorted": False,
             }
-        result = shard.bind(table, indices, updates, **changes)
-        return extreme_over(operation, result, combined(shard)) if combined(shard) else result
+        if not (axes := combined(shard)):
+            return shard.bind(table, indices, updates, **changes)
+        if ranks:
+            return extreme_over(operation, shard.bind(table, indices, updates, **changes), axes)
+        mine = shard.bind(jnp.zeros_like(table), indices, updates, **changes)
+        total = lax.psum(mine.astype(jnp.promote_types(table.dtype, total_dtype)), axes)
+        # Adding a zero would change -0.0, subnormals and NaNs in the rows that nothing updates.
+        return lax.select(total == 0, table, (table + total).astype(table.dtype))
 
     def sends(shard: Shard) -> list[Send]:
-        return (
-            [shard.send("all_reduce", combined(shard), shard.bytes(0))] if combined(shard) else []
-        )
+        size = shard.bytes(0) * total_dtype.itemsize / table.itemsize
+        return [shard.send("all_reduce", combined(shard), size)] if combined(shard) else []
 
     traits: dict[Label, Factor | None] = dict.fromkeys(lookup.picked, Factor(ordered=True))
     traits |= dict.fromkeys(lookup.free, spread if lookup.indexed else None)
     factors = label([lookup.table, lookup.indices, lookup.windows, lookup.table], traits)
-    passes = linear(op, [0, 2]) if adds else {}
-    return Rule(factors | passes, local, sends, work=Work.IN_PLACE, effort=4)
+    if adds:
+        factors |= linear(op, [0, 2], Terms.ADDED, math.prod(op.inputs[1].shape[:-1]))
+    if adds and jnp.issubdtype(table.dtype, np.inexact):
+        for name, free in zip(totalled, lookup.free):
+            if free in factors:
+                factors[name] = Factor(factors[free].places, exchanges=True)
+    return Rule(factors, local, sends, work=Work.IN_PLACE, effort=4)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,7 +19,17 @@ from shardprop.layout import Axes
 from shardprop.routes import arrays
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
-from shardprop.rules.vocabulary import Factor, Label, Rule, Work, label, linear, results, summed
+from shardprop.rules.vocabulary import (
+    Factor,
+    Label,
+    Rule,
+    Terms,
+    Work,
+    label,
+    linear,
+    results,
+    summed,
+)
 
 
 def identity(operation: str, dtype: Any) -> Any:
@@ -31,8 +42,9 @@ def identity(operation: str, dtype: Any) -> Any:
             return np.array(complex(*[-np.inf if low else np.inf] * 2), dtype)
         if dtype == np.bool_:
             return np.array(not low)
-        end = np.inf if np.isinf(np.array(np.inf, dtype)) else jnp.finfo(dtype).max
-        return np.array(-end if low else end, dtype)
+        if np.isinf(np.array(np.inf, dtype)):
+            return np.array(-np.inf if low else np.inf, dtype)
+        return np.array(jnp.finfo(dtype).min if low else jnp.finfo(dtype).max, dtype)
     if operation == "and":
         return ~np.zeros((), dtype)
     return np.array(operation == "prod").astype(dtype)
@@ -53,7 +65,8 @@ def _exchanging(operation: str, op: Op, **traits: Any) -> Factor:
 def _sum(op: Op) -> Rule:
     """Every dimension: a summed one leaves a partial sum. Partial sums pass through."""
     factors = _reduced_dims(op, op.params["axes"], summed(op, [0]))
-    return Rule(factors | linear(op, [0]), work=Work.REDUCE)
+    passes = linear(op, [0], Terms.ADDED, op.inputs[0].size // op.outputs[0].size)
+    return Rule(factors | passes, work=Work.REDUCE)
 
 
 @rule("reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor")
@@ -63,7 +76,7 @@ def _reduce(op: Op) -> Rule:
     extreme = (
         {"or": "max", "and": "min"}.get(operation, operation) if dtype == np.bool_ else operation
     )
-    ranks = extreme in ("max", "min") and not jnp.issubdtype(dtype, np.complexfloating)
+    ranks = extreme in ("max", "min") and has_extreme_over(dtype)
 
     def local(shard: Shard, x: Array) -> Array:
         mine, axes = shard.bind(x), shard.sizes.ordered(shard.axes(*dims))
@@ -71,7 +84,7 @@ def _reduce(op: Op) -> Rule:
             return mine
         if ranks:
             return extreme_over(extreme, mine, axes)
-        return shard.bind(lax.all_gather(mine, axes), axes=(0,))
+        return shard.bind(arrays.on_bits(lambda x: lax.all_gather(x, axes), mine), axes=(0,))
 
     def sends(shard: Shard) -> list[Send]:
         axes = shard.sizes.ordered(shard.axes(*dims))
@@ -80,6 +93,15 @@ def _reduce(op: Op) -> Rule:
         )
 
     return Rule(_reduced_dims(op, dims, _exchanging(operation, op)), local, sends, work=Work.REDUCE)
+
+
+def _is_ieee(dtype: Any) -> bool:
+    """Floats of 8 bits or fewer each have their own NaNs, or none, and some have no sign."""
+    return jnp.issubdtype(dtype, np.floating) and dtype.itemsize > 1
+
+
+def has_extreme_over(dtype: Any) -> bool:
+    return _is_ieee(dtype) or not jnp.issubdtype(dtype, np.inexact)
 
 
 def extreme_over(operation: str, x: Array, axes: Axes) -> Array:
@@ -94,9 +116,11 @@ def extreme_over(operation: str, x: Array, axes: Axes) -> Array:
     def mirror(bits: Array) -> Array:  # negative floats are ordered the other way round
         return lax.select(bits < 0, bits ^ np.array(integer.max, integer.dtype), bits)
 
-    ordered = mirror(lax.bitcast_convert_type(x, integer.dtype))
-    ordered = arrays.keep(x == x, ordered, integer.max if operation == "max" else integer.min)
-    return lax.bitcast_convert_type(mirror(combine(ordered, axes)), x.dtype)
+    # NaNs now lie at both ends, by their sign. Wrapping round takes them all to the winning end.
+    nans = (1 << jnp.finfo(x.dtype).nmant) - 1
+    turn = np.array(-nans if operation == "max" else nans, integer.dtype)
+    ordered = mirror(lax.bitcast_convert_type(x, integer.dtype)) + turn
+    return lax.bitcast_convert_type(mirror(combine(ordered, axes) - turn), x.dtype)
 
 
 @rule("reduce")
@@ -139,7 +163,8 @@ def _gather_best(shard: Shard, values: Array, places: Array, dim: int) -> tuple[
     """Every shard's candidates along `dim`, in order, with their global indices."""
     places += jnp.asarray(shard.start(0, dim), places.dtype)
     if not _packs(shard.op):
-        return lax.all_gather((values, places), shard.axes(dim), axis=dim, tiled=True)
+        gather = partial(lax.all_gather, axis_name=shard.axes(dim), axis=dim, tiled=True)
+        return arrays.on_bits(gather, values), gather(places)
     both = jnp.stack([lax.bitcast_convert_type(values, places.dtype), places])
     bits, places = lax.all_gather(both, shard.axes(dim), axis=dim + 1, tiled=True)
     return lax.bitcast_convert_type(bits, values.dtype), places
@@ -193,8 +218,18 @@ def _top_k(op: Op) -> Rule:
         return best, jnp.take_along_axis(places, winners, dim)
 
     # Padding ties with the least real value, which only a stable search puts first.
-    even = 0 if op.params.get("is_stable", True) else shape[dim]
-    trait = _exchanging("max", op, divides=even, fits=lambda parts: k <= shape[dim] // parts)
+    dtype, pads = op.inputs[0].dtype, op.params.get("is_stable", True)
+    least = identity("max", dtype)
+    if _is_ieee(dtype):  # in top_k's order, negative NaNs lie below minus infinity
+        least = np.array(-1, f"int{8 * dtype.itemsize}").view(dtype)
+    elif jnp.issubdtype(dtype, np.floating):
+        pads = False
+    trait = Factor(
+        fill=((0, least),),
+        divides=0 if pads else shape[dim],
+        exchanges=True,
+        fits=lambda parts: k <= shape[dim] // parts,
+    )
     dims: list[Any] = [range(len(shape)), *_except(op, dim)[1:]]
     return Rule(label(dims, {dim: trait}), local, _candidate_sends(dim), effort=4)
 
@@ -238,4 +273,6 @@ def _cumulative(op: Op) -> Rule:
 
     every = range(len(op.inputs[0].shape))
     factors = label([every, every], {dim: _exchanging(operation, op)})
-    return Rule(factors | (linear(op, [0]) if operation == "sum" else {}), local, sends, effort=2)
+    if operation == "sum":
+        factors |= linear(op, [0], Terms.ADDED, op.inputs[0].shape[dim])
+    return Rule(factors, local, sends, effort=2)

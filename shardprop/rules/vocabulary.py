@@ -28,6 +28,15 @@ class Place(NamedTuple):
     runs: int = 1
 
 
+class Terms(enum.Enum):
+    """What an operation does to get the terms of a partial result. See `shardprop.sums`."""
+
+    MOVED = enum.auto()  # each is an element of an operand, or zero
+    SCALED = enum.auto()  # each is an element of an operand, times a constant
+    ADDED = enum.auto()  # each is a sum
+    OTHER = enum.auto()  # not known, so the planner reduces its float operands first
+
+
 class Factor(NamedTuple):
     """One way to divide an operation's work. It never sees the mesh.
 
@@ -39,6 +48,8 @@ class Factor(NamedTuple):
         ordered: a shard must be one range, because the local form counts from its start.
         exchanges: a shard needs more than its own range: a halo or a small exchange.
         fits: any further condition on the number of shards.
+        terms: how the terms of partial results are made.
+        fan_in: the most times that a term of a result holds those of one partial operand.
     """
 
     places: tuple[Place, ...] = ()
@@ -48,6 +59,8 @@ class Factor(NamedTuple):
     ordered: bool = False
     exchanges: bool = False
     fits: Callable[[int], bool] | None = None
+    terms: Terms = Terms.OTHER
+    fan_in: int = 1
 
 
 class Work(enum.Enum):
@@ -116,15 +129,24 @@ def summed(op: Op, zeroed: Iterable[int] = (), **traits: Any) -> Factor | None:
     """A factor that is summed away, with zeros in the padding of the `zeroed` operands."""
     if not all(can_be_partial(value.dtype) for value in op.outputs):
         return None
-    return Factor(partial=results(op), fill=tuple((i, 0) for i in zeroed), **traits)
+    fill = tuple((i, 0) for i in zeroed)
+    return Factor(partial=results(op), fill=fill, terms=Terms.ADDED, **traits)
 
 
-def linear(op: Op, operands: Iterable[int]) -> dict[Label, Factor]:
+def read(op: Op, **traits: Any) -> Factor | None:
+    """A factor that is indexed away: one shard has each element, and the others give zeros."""
+    factor = summed(op, **traits)
+    return factor and factor._replace(terms=Terms.MOVED)
+
+
+def linear(
+    op: Op, operands: Iterable[int], terms: Terms = Terms.MOVED, fan_in: int = 1
+) -> dict[Label, Factor]:
     """Partial sums in all of `operands` give partial sums in the results."""
     tensors = (*operands, *results(op))
     if not all(can_be_partial(op.tensors[tensor].dtype) for tensor in tensors):
         return {}
-    return {"linear": Factor(partial=tensors)}
+    return {"linear": Factor(partial=tensors, terms=terms, fan_in=fan_in)}
 
 
 def parse(op: Op, notation: str, summed: str = "") -> dict[Label, Factor]:

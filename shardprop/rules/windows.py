@@ -7,8 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array, lax
 
+from shardprop import compat
+from shardprop.graph.constants import scalar_bits
 from shardprop.graph.ir import Op
 from shardprop.hardware import Send
 from shardprop.routes import arrays
@@ -17,6 +20,8 @@ from shardprop.rules.reductions import identity
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Rule, Work, label, linear
+
+_MONOIDS = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "and": "and", "or": "or"}
 
 
 class Window(NamedTuple):
@@ -70,9 +75,23 @@ def _never_selected(op: Op) -> Any:
     return identity("max" if op.params["select_prim"] is lax.ge_p else "min", op.inputs[1].dtype)
 
 
+def _starts_neutral(op: Op) -> bool:
+    """Whether a general pooling is one known operation, from the value that changes nothing."""
+    jaxpr, _ = compat.open_jaxpr(op.params["jaxpr"])
+    if len(op.outputs) > 1 or len(jaxpr.eqns) != 1:
+        return False
+    (eqn,), first = jaxpr.eqns, op.inputs[-1]
+    operation = _MONOIDS.get(eqn.primitive.name)
+    direct = {*map(id, eqn.invars)} == {*map(id, jaxpr.invars)} and eqn.outvars == jaxpr.outvars
+    if not operation or not direct:
+        return False
+    return scalar_bits(first) == np.asarray(identity(operation, first.dtype)).tobytes()
+
+
 @rule("reduce_window reduce_window_sum reduce_window_max reduce_window_min select_and_gather_add")
 def _pool(op: Op) -> Rule:
-    """Every dimension, with a halo along a pooled one."""
+    """Every dimension, with a halo along a pooled one. A padded one stays whole unless the initial
+    value is known to be neutral."""
     windows = _pooling_windows(op.params)
     reaches = partial(_reaches, windows)
 
@@ -85,8 +104,13 @@ def _pool(op: Op) -> Rule:
         wide = [Halos(shard, i, reaches(shard)).fetch(operands[i], f) for i, f in enumerate(fills)]
         return shard.bind(*wide, *operands[len(wide) :], padding=_padding(windows, reaches(shard)))
 
+    factors = _factors(op, windows)
+    if op.name == "reduce_window" and not _starts_neutral(op):
+        # A shard's padding is made of initial values, which a back end may count or skip.
+        gaps = [d for d, w in enumerate(windows) if max(w.padding) > 0 or w.dilation > 1]
+        factors = {dim: factor for dim, factor in factors.items() if dim not in gaps}
     effort = math.sqrt(math.prod(op.params["window_dimensions"]))
-    return Rule(_factors(op, windows), local, partial(_sends, reaches), effort=effort)
+    return Rule(factors, local, partial(_sends, reaches), effort=effort)
 
 
 @rule("select_and_scatter_add")

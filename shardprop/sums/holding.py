@@ -1,0 +1,40 @@
+"""After the search: how the terms of each partial sum are held until it is reduced."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from shardprop.choices import Choice
+from shardprop.graph.ir import Graph, Op, Value
+from shardprop.sums.count import Count, is_float
+
+
+class Holding(NamedTuple):
+    """Attributes:
+    bits: of the floats that hold a value's terms, where those are wider than its own.
+    read: the floats of which each element is on one device, and zero on the others.
+    """
+
+    bits: dict[Value, int]
+    read: set[Value]
+
+
+def holding(graph: Graph, chosen: Mapping[Op, Choice], platform: str) -> Holding:
+    factors = {op: choice.summing for op, choice in chosen.items() if choice.summing}
+    sums = Count(graph, factors, platform, final=True).run().sums
+    floats = {value: found for value, found in sums.items() if is_float(value)}
+    return Holding(
+        {v: found.bits for v, found in floats.items() if found.bits > jnp.finfo(v.dtype).bits},
+        {v for v, found in floats.items() if found.read and not found.computed},
+    )
+
+
+def wider(dtype: Any, bits: int) -> Any:
+    """The real or complex type whose floats have at least so many bits."""
+    if not jnp.issubdtype(dtype, np.inexact) or jnp.finfo(dtype).bits >= bits:
+        return dtype
+    return np.dtype(f"complex{2 * bits}" if dtype.kind == "c" else f"float{bits}")
