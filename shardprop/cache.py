@@ -40,7 +40,7 @@ class Habit:
 class Cache:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.traced: dict[object, tuple[Traced, list[Executable]]] = {}
+        self.traced: dict[object, dict[object, tuple[Traced, list[Executable]]]] = {}
         self.placements: dict[object, tuple[Executable, list[int]]] = {}
         self.nested: dict[object, Callable[..., Any]] = {}
         self.habits: dict[object, Habit] = {}

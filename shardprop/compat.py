@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax._src import checkify, config, core, distributed, effects, util
+from jax._src import checkify, config, core, distributed, effects, hashable_array, util
 from jax._src.interpreters import batching, mlir, partial_eval
 from jax._src.lib import _jax
 from jax._src.random import core as random_core
@@ -16,6 +16,8 @@ from jax._src.random import core as random_core
 trace_context = config.trace_context
 # Whether no transformation, such as `jit` or `grad`, is tracing the caller.
 is_eager = core.trace_state_clean
+# How an FFI call holds an attribute that is an array.
+HashableArray = hashable_array.HashableArray
 is_jax_type = core.valid_jaxtype
 # A context in which 64-bit types can be asked for by name. Defaults stay as the user set them.
 allow_64_bits = functools.partial(config.explicit_x64_dtypes, "allow")

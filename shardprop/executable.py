@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from shardprop import compat
+from shardprop import compat, hosts
 from shardprop.audit import peak_bytes
 from shardprop.boundary import Slot, place, with_explicit_types
 from shardprop.errors import MemoryLimitError, ShardingError
+from shardprop.fingerprint import short_hash
 from shardprop.graph.build import End
 from shardprop.graph.digest import digest
 from shardprop.graph.ir import Op
@@ -134,10 +134,20 @@ class Executable:
         types = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in plan.arguments)
         devices = _short([device.id for device in self.mesh.devices.flat])
         decisions = _short([steps, plan.arguments, plan.results])
+        options = self.traced.options.for_jax
+        compiler = sorted((options["compiler_options"] or {}).items())
+        memories = [slot.sharding and slot.sharding.memory_kind for slot in self.ins + self.outs]
         return {
+            "versions": str(plan.versions),
             "mesh": f"{plan.mesh} of devices {devices}",
             "arguments": types if len(types) < 200 else f"{len(plan.arguments)} of {_short(types)}",
             "program": f"{plan.function} {digest(self.planned.graph, contents=True)}",
+            "donated arguments": str(sorted(self.traced.donations)),
+            "memory limit": str(plan.memory_limit),
+            "keep_unused": str(options["keep_unused"]),
+            "kinds of memory": _short(memories),
+            # Where a host writes its dumps is its own affair.
+            "compiler options": str([each for each in compiler if "dump" not in each[0]]),
             "plan": f"{decisions}, sending {show_bytes(plan.wire_bytes)}",
         }
 
@@ -148,14 +158,23 @@ class Executable:
                 "or .lower, or give a Mesh of devices."
             )
 
-    def keep_limit(self, leaves: Sequence[Any]) -> None:
-        """Hold XLA's own figure against the limit, and plan the interior tighter until it fits."""
+    def make_ready(self, leaves: Sequence[Any]) -> None:
+        hosts.agree(self.mesh, self.facts)
+        self._keep_limit(leaves)
+        self.ready = True
+
+    def _compiled_peak(self, leaves: Sequence[Any]) -> int:
+        args = self._stand_ins(leaves, set(self.misplaced(leaves)))
+        return peak_bytes(self.call.lower(*args).compile())
+
+    def _keep_limit(self, leaves: Sequence[Any]) -> None:
+        """Hold XLA's own figure against the limit, and plan the interior tighter until it fits.
+        Each host compiles for itself, so all go by the highest figure."""
         limit = self.planned.request.limit
         if limit is None:
             return
         for replans in range(_MOST_REPLANS + 1):
-            args = self._stand_ins(leaves, set(self.misplaced(leaves)))
-            actual = peak_bytes(self.call.lower(*args).compile())
+            actual = max(hosts.exchange(self.mesh, lambda: self._compiled_peak(leaves)).values())
             if actual <= limit:
                 return
             request, modelled = self.planned.request, self.plan.peak_bytes
@@ -163,7 +182,7 @@ class Executable:
                 if request.saved or replans == _MOST_REPLANS:
                     raise MemoryLimitError
                 tighter = modelled / actual * MARGIN**replans
-                self._adopt(Planned(request.with_boundary(self.plan), tighter))
+                hosts.exchange(self.mesh, functools.partial(self._tighten, tighter))
             except MemoryLimitError:
                 raise MemoryLimitError(
                     f"{request.name} compiles to a peak of {show_bytes(actual)} a device, over "
@@ -171,7 +190,11 @@ class Executable:
                     f"arguments' layouts. The smallest limit found to work is {actual} bytes. "
                     f"{self.planned.recorder().memory_advice()}"
                 ) from None
+            hosts.agree(self.mesh, self.facts)
+
+    def _tighten(self, share: float) -> None:
+        self._adopt(Planned(self.planned.request.with_boundary(self.plan), share))
 
 
 def _short(data: object) -> str:
-    return hashlib.sha256(repr(data).encode()).hexdigest()[:12]
+    return short_hash(data)[:12]

@@ -19,7 +19,7 @@ from shardprop.options import Options
 from shardprop.pins import is_tensor, leaf_paths
 from shardprop.plan import Plan
 from shardprop.signature import Form, Signature
-from shardprop.traced import Traced, sharding_of, type_of
+from shardprop.traced import Traced, explicit_types, sharding_of, type_of
 
 
 def jit(
@@ -154,11 +154,17 @@ class Jitted:
         return Traced(self._fn, self._signature, self._options, call.form, call.args, mesh)
 
     def _executable(self, call: _Call) -> Executable:
-        mesh, known = self._mesh(call), self._cache.traced
+        mesh = self._mesh(call)
+        types = explicit_types(call.leaves, mesh)
         with self._cache.lock:
-            if (call.key, mesh) not in known:
-                known[call.key, mesh] = self._traced(call, mesh), []
-            traced, executables = known[call.key, mesh]
+            known = self._cache.traced.setdefault((call.key, mesh), {})
+            if types not in known:
+                # Most functions never look at those types. Their state then keeps its plan, when
+                # it comes back sharded.
+                traced = self._traced(call, mesh)
+                same = (entry for entry in known.values() if entry[0].computes_like(traced))
+                known[types] = next(same, (traced, []))
+            traced, executables = known[types]
             found = next((each for each in executables if each.serves(call.leaves)), None)
             if found is None:
                 executables.append(found := Executable(traced, call.leaves))
@@ -181,9 +187,7 @@ class Jitted:
             hosts.share_failure(self._mesh(call), failure)
             raise
         if not executable.ready:
-            hosts.agree(executable.mesh, executable.facts)
-            executable.keep_limit(call.leaves)
-            executable.ready = True
+            executable.make_ready(call.leaves)
         return executable
 
     def _under_transformation(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -191,11 +195,12 @@ class Jitted:
             return self._fn(*args, **kwargs)  # inside shard_map, there is nothing to plan
         call = self._describe(*self._signature.split(args, kwargs))
         mesh = self._mesh(call)
-        fn = self._cache.nested.get((call.key, mesh))
+        key = call.key, mesh, explicit_types(call.leaves, mesh)
+        fn = self._cache.nested.get(key)
         if fn is None:
             fn, reusable = transforms.transformable(self._traced(call, mesh))
             if reusable:
-                self._cache.nested[call.key, mesh] = fn
+                self._cache.nested[key] = fn
         return fn(*call.leaves)
 
 

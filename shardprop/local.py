@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from shardprop.errors import ShardingError
+from shardprop.kernel import Kernel
 from shardprop.rules.vocabulary import parse_dims
 
 local_call_p = core.Primitive("local_call")
@@ -40,12 +41,8 @@ def local(notation: str, summed: str = "") -> Callable[[Callable[..., Any]], Cal
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(fn)
         def call(*args: Any, **kwargs: Any) -> Any:
-            leaves, tree = jax.tree.flatten(args)
-
-            def whole(*operands: Any) -> Any:
-                return fn(*jax.tree.unflatten(tree, operands), **kwargs)
-
-            closed, shapes = jax.make_jaxpr(whole, return_shape=True)(*leaves)
+            leaves, kernel = jax.tree.leaves(args), Kernel(fn, args, kwargs)
+            closed = kernel.first
             if any(isinstance(const, jax.core.Tracer) for const in closed.consts):
                 raise ShardingError(
                     f"sp.local({notation!r}): the function closes over a traced value. Pass it as "
@@ -54,8 +51,8 @@ def local(notation: str, summed: str = "") -> Callable[[Callable[..., Any]], Cal
             dims = parse_dims(
                 notation, [jnp.shape(x) for x in leaves], [a.shape for a in closed.out_avals]
             )
-            results = _bind(lambda *xs: jax.tree.leaves(whole(*xs)), leaves, dims, summed.split())
-            return jax.tree.unflatten(jax.tree.structure(shapes), results)
+            results = _bind(kernel, kernel, leaves, dims, summed.split())
+            return jax.tree.unflatten(jax.tree.structure(kernel.results), results)
 
         return call
 
@@ -63,22 +60,29 @@ def local(notation: str, summed: str = "") -> Callable[[Callable[..., Any]], Cal
 
 
 def _bind(
-    fn: Callable[..., Any], operands: Sequence[Any], dims: Sequence[Any], summed: Sequence[Any]
+    fn: Callable[..., Any],
+    kernel: Kernel,
+    operands: Sequence[Any],
+    dims: Sequence[Any],
+    summed: Sequence[Any],
 ) -> Any:
-    return local_call_p.bind(*operands, fn=fn, dims=tuple(map(tuple, dims)), summed=tuple(summed))
-
-
-def _abstract(*avals: Any, fn: Callable[..., Any], **_: Any) -> Any:
-    closed = jax.make_jaxpr(fn)(
-        *(jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals)
-    )
-    return closed.out_avals, closed.effects
+    """`fn` is the user's `kernel`, or is derived from it. `jaxpr` is `fn` on whole values."""
+    notation = {"dims": tuple(map(tuple, dims)), "summed": tuple(summed)}
+    jaxpr = kernel.first if fn is kernel else jax.make_jaxpr(fn)(*operands)
+    return local_call_p.bind(*operands, fn=fn, kernel=kernel, jaxpr=jaxpr, **notation)
 
 
 def _jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, fn: Any, dims: _Dims, summed: Any
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    fn: Any,
+    kernel: Kernel,
+    dims: _Dims,
+    summed: Any,
+    **_: Any,
 ) -> Any:
-    results, count = _bind(fn, primals, dims, summed), len(primals)
+    results, count = _bind(fn, kernel, primals, dims, summed), len(primals)
     active = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     floats = [i for i, x in enumerate(results) if jnp.issubdtype(x.dtype, jnp.inexact)]
 
@@ -91,7 +95,10 @@ def _jvp(
 
     labels = [*dims[:count], *(dims[i] for i in active), *(dims[count + i] for i in floats)]
     changes = dict(
-        zip(floats, _bind(change, [*primals, *(tangents[i] for i in active)], labels, summed))
+        zip(
+            floats,
+            _bind(change, kernel, [*primals, *(tangents[i] for i in active)], labels, summed),
+        )
     )
     return results, [
         changes.get(i, ad.Zero(jax.typeof(x).to_tangent_aval())) for i, x in enumerate(results)
@@ -99,7 +106,13 @@ def _jvp(
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, fn: Any, dims: _Dims, summed: Any
+    cotangents: Sequence[Any],
+    *operands: Any,
+    fn: Any,
+    kernel: Kernel,
+    dims: _Dims,
+    summed: Any,
+    **_: Any,
 ) -> list[Any]:
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     known = [i for i in range(len(operands)) if i not in linear]
@@ -133,29 +146,37 @@ def _transpose(
         [name if name in sound else None for name in each]
         for each in [*labels, *(dims[i] for i in linear)]
     ]
-    found = dict(zip(linear, _bind(transposed, inputs, kept, sorted(filter(None, sound)))))
+    found = dict(zip(linear, _bind(transposed, kernel, inputs, kept, sorted(filter(None, sound)))))
     return [found.get(i) for i in range(len(operands))]
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], at: Sequence[Any], *, fn: Any, dims: _Dims, summed: Any
+    axis: Any,
+    operands: Sequence[Any],
+    at: Sequence[Any],
+    *,
+    fn: Any,
+    kernel: Kernel,
+    dims: _Dims,
+    summed: Any,
+    **_: Any,
 ) -> Any:
     places = [*at, *[0] * (len(dims) - len(at))]
     if all(place is None for place in at):
-        return _bind(fn, operands, dims, summed), [None] * (len(dims) - len(at))
+        return _bind(fn, kernel, operands, dims, summed), [None] * (len(dims) - len(at))
     name = f"mapped {len({each for names in dims for each in names})}"
     labels = [
         names if p is None else (*names[:p], name, *names[p:]) for names, p in zip(dims, places)
     ]
-    return _bind(jax.vmap(fn, tuple(at)), operands, labels, summed), places[len(at) :]
+    return _bind(jax.vmap(fn, tuple(at)), kernel, operands, labels, summed), places[len(at) :]
 
 
-def _apply(*operands: Any, fn: Callable[..., Any], **_: Any) -> Any:
-    return fn(*operands)
+def _apply(*operands: Any, jaxpr: Any, **_: Any) -> Any:
+    return core.jaxpr_as_fun(jaxpr)(*operands)
 
 
 local_call_p.def_impl(_apply)
-local_call_p.def_effectful_abstract_eval(_abstract)
+local_call_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(local_call_p, mlir.lower_fun(_apply, multiple_results=True))
 ad.primitive_jvps[local_call_p] = _jvp
 ad.primitive_transposes[local_call_p] = _transpose

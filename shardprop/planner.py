@@ -101,6 +101,7 @@ class Planned:
         self.request, self.mesh = request, with_auto_axes(request.mesh)
         with _collector_paused():
             self._solve(request, tighter)
+        self._untraced_kernels = [op for op in self.graph.nodes if op.name == "local_call"]
         logging.vlog(1, "Planned %s: %d nodes.", request.name, len(self.graph.nodes))
 
     def _solve(self, request: Request, tighter: float) -> None:
@@ -142,11 +143,24 @@ class Planned:
     def run(self, *arguments: Any) -> list[Any]:
         """Compute the results, under a trace, from arguments as `storage` holds them."""
         consts = compat.open_jaxpr(self.request.closed)[1]
+        self._check_kernels()
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             operands = [*arguments, *(consts[index] for index in self.captured)]
             return Emitter(self.mesh, self.request.hardware.platform).program(
                 self.outcome.program, operands, self.request.closed.out_avals
             )
+
+    def _check_kernels(self) -> None:
+        """They are traced on shards by the first run, which may come long after `.plan`."""
+        moment = object()
+        for op in self._untraced_kernels:
+            if op.params["kernel"].has_changed(moment):
+                raise ShardingError(
+                    f"The sp.local function at {op.origin.source()} reads something that has "
+                    f"changed since {self.request.name} was planned. Pass that as an argument, or "
+                    "call .clear_cache() to plan again."
+                )
+        self._untraced_kernels = []
 
 
 def _captured(request: Request) -> dict[int, End]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,9 +13,10 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from shardprop.errors import ShardingError
+from shardprop.fingerprint import Fingerprint
 from shardprop.graph.build import End
 from shardprop.graph.ir import Value
-from shardprop.graph.trace import trace
+from shardprop.graph.trace import equations, trace
 from shardprop.layout import Layout, Pin, Sizes
 from shardprop.mesh import AnyMesh, same_devices, with_auto_axes
 from shardprop.options import Options
@@ -43,9 +45,29 @@ def sharding_of(leaf: Any) -> Any:
     return getattr(leaf, "sharding", None)
 
 
+def explicit_types(leaves: Sequence[Any], mesh: AnyMesh) -> tuple[object, ...]:
+    """The layouts that `jax.typeof` may show the function, which its trace then depends on."""
+    if not mesh.explicit_axes:
+        return ()
+    return tuple(getattr(sharding_of(leaf), "spec", None) for leaf in leaves)
+
+
 def _offloaded_to(sharding: Any) -> str | None:
     kind = getattr(sharding, "memory_kind", None)
     return None if kind == "device" else kind
+
+
+def _may_have_read_types(closed: Any, explicit: set[str]) -> bool:
+    """Whether a trace without types has a `shard_map` that works across an Explicit axis, but
+    splits no operand over it. Its specs may then come from `jax.typeof`, and be wrong."""
+    for eqn, _ in equations(closed):
+        if eqn.primitive.name == "shard_map" and eqn.invars:
+            split = {axis for spec in eqn.params["in_specs"] for axis in jax.tree.leaves([*spec])}
+            for inner, _ in equations(eqn.params["jaxpr"]):
+                used = jax.tree.leaves([inner.params.get(key) for key in ("axes", "axis_name")])
+                if explicit.intersection(used) - split:
+                    return True
+    return False
 
 
 class Traced:
@@ -126,17 +148,42 @@ class Traced:
             )
 
         abstract, auto = self.mesh.abstract_mesh, with_auto_axes(self.mesh).abstract_mesh
-        try:
+        explicit = set(self.mesh.explicit_axes)
+
+        def without_types() -> tuple[Any, Any]:
             return auto, trace(call, structs([None] * len(leaves)), auto)
-        except Exception:
-            if not self.mesh.explicit_axes:
-                raise
-        # Code written for Explicit axes may need their types, as `jax.sharding.reshard` does.
+
+        if not explicit:
+            return without_types()
+        sizes = Sizes(self.mesh.shape)
         layouts = [
-            pin.layout if pin else self.layout_of(leaf) for pin, leaf in zip(self.pins, leaves)
+            (found := pin.layout if pin else self.layout_of(leaf))
+            and found.storable(kind[0], sizes)
+            for pin, leaf, kind in zip(self.pins, leaves, self.types)
         ]
-        typed = [layout and NamedSharding(abstract, layout.partition_spec()) for layout in layouts]
-        return abstract, trace(call, structs(typed), abstract)
+
+        def with_types() -> tuple[Any, Any]:
+            typed = [each and NamedSharding(abstract, each.partition_spec()) for each in layouts]
+            return abstract, trace(call, structs(typed), abstract)
+
+        if all(layout is None or explicit.isdisjoint(layout.cut_axes) for layout in layouts):
+            # The types would show nothing, but `jax.sharding.reshard` and the like may need them.
+            with contextlib.suppress(Exception):
+                return without_types()
+            return with_types()
+        try:
+            return with_types()
+        except Exception as refusal:  # JAX wants every layout spelt out, and the planner does not
+            with contextlib.suppress(Exception):
+                mesh, (closed, results) = without_types()
+                if not _may_have_read_types(closed, explicit):
+                    return mesh, (closed, results)
+            raise refusal
+
+    def computes_like(self, other: Traced) -> bool:
+        fingerprint = Fingerprint(layouts=False, callbacks=True)
+        same_tree = self.out_tree == other.out_tree
+        return same_tree and fingerprint.of(self.closed) == fingerprint.of(other.closed)
 
     def layout_of(self, leaf: Any) -> Layout | None:
         """The layout that a leaf already has on the mesh."""

@@ -43,6 +43,7 @@ class Context:
     sizes: Sizes
     platform: str
     constants: dict[object, Value] = field(default_factory=dict)
+    moment: object = field(default_factory=object)  # see `Kernel.has_changed`
 
     def constant(self, contents: Any, aval: Any) -> Value:
         literal = isinstance(contents, bool | int | float | complex | np.generic | np.ndarray)

@@ -109,6 +109,13 @@ def _shard_map(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     return outputs
 
 
+def _local_call(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+    """A kernel that can no longer be traced as it was called is planned from its first trace."""
+    if eqn.params["kernel"].has_changed(builder.context.moment):
+        return builder.inline(eqn.params["jaxpr"], inputs)
+    return None
+
+
 def _identity(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     return inputs
 
@@ -134,6 +141,7 @@ REWRITES: dict[str, Rewrite] = {
     "remat2": _checkpoint,
     "custom_linear_solve": _linear_solve,
     "call_hi_primitive": _high_primitive,
+    "local_call": _local_call,
     "shard_map": _shard_map,
     "sharding_constraint": partial(_constraint, "sharding"),
     "reshard": _reshard,

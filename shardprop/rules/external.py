@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any
 
-from jax.extend import core
-
-from shardprop import compat
 from shardprop.graph.ir import Op
+from shardprop.graph.trace import equations
 from shardprop.hardware import Send
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
@@ -104,7 +100,7 @@ def _shard_map(op: Op) -> Rule:
 
     def sends(shard: Shard) -> list[Send]:
         found = []
-        for eqn, times in _equations(op.params["jaxpr"], 1):
+        for eqn, times in equations(op.params["jaxpr"]):
             if kind := _COLLECTIVES.get(eqn.primitive.name):
                 names = eqn.params.get("axes") or eqn.params["axis_name"]
                 axes = shard.sizes.ordered(names if isinstance(names, tuple) else [names])
@@ -117,15 +113,8 @@ def _shard_map(op: Op) -> Rule:
         return sum(
             2 * times * eqn.outvars[0].aval.size
             * math.prod(eqn.invars[0].aval.shape[d] for d in eqn.params["dimension_numbers"][0][0])
-            for eqn, times in _equations(op.params["jaxpr"], 1)
+            for eqn, times in equations(op.params["jaxpr"])
             if eqn.primitive.name == "dot_general"
         )  # fmt: skip
 
     return Rule(sends=sends, flops=flops)
-
-
-def _equations(jaxpr: Any, times: int) -> Iterator[tuple[Any, int]]:
-    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
-        yield eqn, times
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from _equations(inner, times * eqn.params.get("length", 1))
