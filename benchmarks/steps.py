@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ from benchmarks.workloads import field, models, others, vocabulary
 from benchmarks.workloads.case import CASES, Case
 
 SUITES = {"models": models, "field": field, "others": others}
+JIT_CANNOT_COMPILE = {"roll_adjoint_grad"}
 # The transformers, whose activations can be constrained at their norms, by the batch's axes.
 _BATCH_AXES = {
     "gpt_megatron": "data",
@@ -64,10 +64,9 @@ def compare(name: str, rounds: int = 7) -> dict[str, Any]:
         programs["constrained"] = jax.jit(_constrained(name, mesh), **options)
     if case.by_hand:
         programs["shard_map"] = jax.jit(case.by_hand(mesh), **options)
-    compiled = {"ours": programs["ours"].lower(*case.args).compile()}
-    for key in list(programs)[1:]:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # jax.jit cannot compile them all
-            compiled[key] = programs[key].lower(*case.args).compile()
+    if name in JIT_CANNOT_COMPILE:
+        del programs["jit"]
+    compiled = {key: program.lower(*case.args).compile() for key, program in programs.items()}
     timers = {key: _timer(programs[key], host, options["in_shardings"]) for key in compiled}
     times, ours = paired(timers, rounds), sp.audit(compiled["ours"])
     row = {"case": name, "sent MiB": ours.wire_bytes / 2**20}

@@ -202,4 +202,4 @@ def _signature(op: Op) -> tuple[object, ...]:
         facts = tuple(scale_of(value, op.name == "div") for value in op.inputs)
     elif op.name == "reduce_window":
         facts = scalar_bits(op.inputs[-1])
-    return op.name, *op.exact_params, len(op.inputs), *types, *op.pins, op.outside, facts
+    return op.name, *op.params.items(), len(op.inputs), *types, *op.pins, op.outside, facts

@@ -166,7 +166,8 @@ def _readers(program: Program, placed: set[Copy]) -> tuple[dict[Copy, int], set[
                 readers.get(task.outputs[0], 1),
                 task.inputs * (task.outputs[0] in whole),
             )
-        if _renames(task) or (task.step and task.step.kind == "all_reduce"):
+        in_place = task.step and task.step.kind == "all_reduce" and not task.inputs[0].bits
+        if _renames(task) or in_place:
             placed.update(task.inputs * (task.outputs[0] in placed))
         whole.update(stored)
         for copy in dict.fromkeys(task.inputs):

@@ -16,6 +16,7 @@ from shardprop.choices import Catalogue, Choice, Choices
 from shardprop.errors import ShardingError
 from shardprop.explain import short_dtype
 from shardprop.graph.build import End, build_graph
+from shardprop.graph.constants import is_zero
 from shardprop.graph.ir import Op
 from shardprop.graph.trace import trace
 from shardprop.hardware import Cluster, hardware_for
@@ -26,17 +27,26 @@ from shardprop.optimise.menus import placements
 from shardprop.routes import arrays
 from shardprop.routes.route import Router
 from shardprop.rules.registry import RULES
+from shardprop.rules.vocabulary import Terms
 from shardprop.schedule import Task, schedule
+from shardprop.sums.count import is_float, partial_operands
 from shardprop.tensor import DistTensor
 
 _BATCH = 24  # layouts in one compiled program
 
 
-def assert_matches(got: Any, want: Any, tolerance: float | None = None) -> None:
+# These only select, but have no linear form that would say so.
+_SELECTING = "constraint", "port", "scatter", "sort", "top_k"
+
+
+def assert_matches(
+    got: Any, want: Any, tolerance: float | None = None, bitwise: bool = False
+) -> None:
     """Assert that every device's shard of every leaf of `got` is that part of `want`.
 
     A missing reduction can leave the first device looking right. Floats may differ by `tolerance`
     times the leaf's largest finite magnitude; by default, by what reordered sums can lose.
+    With `bitwise`, they may not differ at all, even in the sign of a zero or the bits of a NaN.
     """
     is_tensor = lambda x: isinstance(x, DistTensor)  # noqa: E731
     (mine, tree), (theirs, expected) = (
@@ -51,37 +61,55 @@ def assert_matches(got: Any, want: Any, tolerance: float | None = None) -> None:
             raise AssertionError(f"result{name} is {x.dtype}{x.shape}, not {y.dtype}{y.shape}.")
         x, y = map(jax.random.key_data, (x, y)) if arrays.is_key(x.dtype) else (x, y)
         whole, slack = np.asarray(y), 0.0
-        if inexact := jnp.issubdtype(x.dtype, np.inexact):
+        if inexact := jnp.issubdtype(x.dtype, np.inexact) and not bitwise:
             whole = whole.astype(
                 np.result_type(np.float64, complex if whole.dtype.kind == "c" else float)
             )
             share = max(1e-4, 8 * float(jnp.finfo(x.dtype).eps)) if tolerance is None else tolerance
             slack = share * (np.abs(whole[np.isfinite(whole)]).max(initial=0) or 1)
         for shard in x.addressable_shards if x.size else ():
-            part, where = (
-                np.asarray(shard.data).astype(whole.dtype),
-                f"result{name} on {shard.device}",
-            )
+            part, where = np.asarray(shard.data), f"result{name} on {shard.device}"
             if inexact:
-                np.testing.assert_allclose(part, whole[shard.index], 0, slack, err_msg=where)
+                np.testing.assert_allclose(
+                    part.astype(whole.dtype), whole[shard.index], 0, slack, err_msg=where
+                )
             else:
-                np.testing.assert_array_equal(part, whole[shard.index], err_msg=where)
+                np.testing.assert_array_equal(_bits(part), _bits(whole[shard.index]), err_msg=where)
+
+
+def _bits(x: Any) -> Any:
+    if not jnp.issubdtype(x.dtype, np.inexact):
+        return x
+    return np.ascontiguousarray(x).view(f"uint{8 * min(x.dtype.itemsize, 8)}")
+
+
+def special_floats(dtype: Any) -> np.ndarray:
+    """Zero, the least subnormal and NaN, each of both signs, as far as a float type has them."""
+    magnitudes = np.array([0, jnp.finfo(dtype).smallest_subnormal, np.nan], dtype)
+    return np.concatenate([magnitudes, -magnitudes])
 
 
 def check_rule(
-    fn: Callable[..., Any], *args: Any, mesh: AnyMesh | None = None, tolerance: float | None = None
+    fn: Callable[..., Any],
+    *args: Any,
+    mesh: AnyMesh | None = None,
+    tolerance: float | None = None,
+    nans: bool = True,
 ) -> int:
     """Run each operation of `fn` in every layout that its rule allows, against one device.
 
-    Partial operands are split into unequal terms of both signs, and padding is poisoned, so that
-    nothing passes by luck. The default mesh is 2x2. Returns the number of layouts run; raises
+    So that nothing passes by luck, partial operands are split into unequal terms of both signs,
+    padding is poisoned, and it runs again with signed zeros, subnormals and NaNs among the floats.
+    A function that only moves data must keep every bit. Turn `nans` off for one that does not say
+    where they spread to.
+
+    The default mesh is 2x2. Returns the number of layouts run, of which one shards nothing. Raises
     `AssertionError` for one that is wrong, and `ShardingError` for a primitive with no rule.
     """
     mesh = with_auto_axes(mesh or cpu_mesh(x=2, y=2))
     cluster = Cluster.of(mesh, hardware_for(mesh, None))
-    leaves, want = jax.tree.leaves(args), jax.tree.leaves(jax.jit(fn)(*args))
     closed, _ = trace(fn, args, mesh.abstract_mesh)
-    ends = [End()] * len(leaves), [End()] * len(want)
+    ends = [End()] * len(closed.in_avals), [End()] * len(closed.out_avals)
     graph = build_graph(closed, cluster.sizes, cluster.hardware.platform, RULES, *ends, {}, {})
     catalogue, router = Catalogue(graph.nodes, cluster.sizes), Router(cluster)
     if unruled := sorted({op.name for op in graph.nodes if not catalogue.of[op].ruled}):
@@ -98,7 +126,7 @@ def check_rule(
         {op: choice} for choices, op in typical.items() for choice in _every_choice(choices)
     ]
 
-    def run(batch: Sequence[dict[Op, Choice]]) -> Any:
+    def compiled(batch: Sequence[dict[Op, Choice]]) -> Any:
         programs = [schedule(graph, whole | trial, router, lambda *_: False) for trial in batch]
 
         def each(*xs: Any) -> Any:
@@ -108,21 +136,64 @@ def check_rule(
                     for program in programs
                 ]
 
-        return jax.jit(each, in_shardings=jax.NamedSharding(mesh, jax.P()))(
-            *jax.device_put(leaves, jax.NamedSharding(mesh, jax.P()))
-        )
+        return jax.jit(each, in_shardings=everywhere)
 
+    everywhere, one_device = jax.NamedSharding(mesh, jax.P()), jax.jit(fn)
+    samples = {"": args}
+    if not any(op.name == "while" for op in graph.body.regions()):  # it might never end
+        tiny = _with_special_floats(args, nans=False)
+        # Zeros may leave the function's domain, as in a singular matrix.
+        if _count_not_finite(one_device(*tiny)) <= _count_not_finite(one_device(*args)):
+            samples[", on signed zeros and subnormals"] = tiny
+        if nans:
+            samples[", on NaNs"] = _with_special_floats(args, nans=True)
+    wanted = {name: jax.tree.leaves(one_device(*sample)) for name, sample in samples.items()}
+    moves = all(_only_moves(op, catalogue.of[op]) for op in graph.nodes)
     for start in range(0, len(trials), _BATCH):
         batch = trials[start : start + _BATCH]
-        for trial, got in zip(batch, run(batch)):
-            try:
-                assert_matches(got, want, tolerance)
-            except AssertionError as failure:
-                what = [_describe(op, choice) for op, choice in trial.items()] or [
-                    "With nothing sharded, it"
-                ]
-                raise AssertionError(f"{what[0]} differs from one device.{failure}") from None
+        run = compiled(batch)
+        for name, sample in samples.items():
+            for trial, got in zip(batch, run(*jax.device_put(jax.tree.leaves(sample), everywhere))):
+                split = any(partial_operands(op, f) for op, c in trial.items() for f in c.summing)
+                try:
+                    assert_matches(got, wanted[name], tolerance, bitwise=moves and not split)
+                except AssertionError as failure:
+                    what = "".join(itertools.starmap(_describe, trial.items()))
+                    what = what or "With nothing sharded, it"
+                    raise AssertionError(
+                        f"{what} differs from one device{name}.{failure}"
+                    ) from None
     return len(trials)
+
+
+def _with_special_floats(args: Any, nans: bool) -> Any:
+    """NaNs are few, because each one hides all else in a sum."""
+    rng = np.random.default_rng(0)
+
+    def scatter(x: Any) -> Any:
+        if not isinstance(x, np.ndarray | jax.Array) or not jnp.issubdtype(x.dtype, np.floating):
+            return x
+        special = special_floats(x.dtype)
+        special = special[np.isnan(special) == nans]
+        places = rng.random(x.shape) < (0.15 if nans else 0.4)
+        return np.where(places, rng.choice(special, x.shape), x) if special.size else x
+
+    return jax.tree.map(scatter, args)
+
+
+def _count_not_finite(results: Any) -> int:
+    floats = [x for x in jax.tree.leaves(results) if jnp.issubdtype(x.dtype, np.inexact)]
+    return sum(int((~np.isfinite(x)).sum()) for x in floats)
+
+
+def _only_moves(op: Op, choices: Choices) -> bool:
+    """Whether it computes no floats."""
+    applies = op.params.get("update_jaxpr") is not None
+    return (
+        not any(map(is_float, op.outputs))
+        or any(factor.terms is Terms.MOVED for factor in choices.rule.factors.values())
+        or (op.name in _SELECTING and not applies)
+    )
 
 
 def _every_choice(choices: Choices) -> Iterator[Choice]:
@@ -153,10 +224,13 @@ class _Hostile(Emitter):
             jnp.asarray(result[0] if isinstance(result, list) else result),
             task.inputs[0].value.shape,
         )
-        coarse = (
-            jnp.issubdtype(x.dtype, np.floating) and x.dtype.itemsize < 4
-        )  # noise would round it
-        for axis in task.step.axes if task.step.kind == "mask" and not coarse else ():
+        # Noise would round a narrow float, and what is known to be zero is relied on to stay so.
+        coarse = jnp.issubdtype(x.dtype, np.floating) and x.dtype.itemsize < 4
+        for axis in (
+            task.step.axes
+            if task.step.kind == "mask" and not coarse and not is_zero(task.inputs[0].value)
+            else ()
+        ):
             term = 2 * lax.axis_index(axis) - (self.sizes[axis] - 1)  # these add up to zero
             x += term.astype(x.dtype)
         return self._poisoned(x, shape, task.step.target)

@@ -19,14 +19,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-LONG = {"test_workloads", "test_large_model_paths", "test_optimiser", "test_ops", "test_examples"}
-
-
-def pytest_collection_modifyitems(items):
-    """With HALF=0 or HALF=1, run every other test of the long files: two runs share them."""
-    if half := os.environ.get("HALF"):
-        others = set([item for item in items if item.path.stem in LONG][1 - int(half) :: 2])
-        items[:] = [item for item in items if item not in others]
+@pytest.fixture(autouse=True)
+def wide_terminal(monkeypatch):
+    """Reports fit the terminal, whose width is not the tests' to depend on."""
+    monkeypatch.setenv("COLUMNS", "140")
 
 
 @pytest.fixture(autouse=True)

@@ -51,6 +51,10 @@ def run(fn, *args, tolerance=None, **options):
     return plan
 
 
+def collectives_in_loops(plan):
+    return [each for each in plan.collectives if each.trips > 1]
+
+
 def kinds(plan):
     return sorted(each.kind for each in plan.collectives)
 

@@ -1,4 +1,7 @@
-"""Random programs, with meshes and layouts, whose results do not depend on the order of sums."""
+"""Random programs, with meshes and layouts, whose results do not depend on the order of sums.
+
+`hard_programs` has other kinds.
+"""
 
 import dataclasses
 import math
@@ -26,7 +29,7 @@ class Var:
 
     @property
     def kind(self):
-        return self.dtype.kind
+        return "f" if jnp.issubdtype(self.dtype, np.floating) else self.dtype.kind
 
     @property
     def orderable(self):
@@ -34,22 +37,37 @@ class Var:
         return self.bound < EXACT and self.kind != "c"
 
 
+STEPS = []
+
+
 class Program:
+    """Attributes:
+    extensions: the ways to extend it.
+    adds: whether writes may add to what was there.
+    dtypes: of its first argument.
+    data: if set, draws the arguments of those types.
+    """
+
+    extensions, adds, dtypes, data = STEPS, True, ("float32",), None
+
     def __init__(self, rng):
         self.rng, self.vars, self.args, self.steps = rng, [], [], []
         self.mesh = dict(zip("xyz", rng.choice(MESHES)))
         self.sizes = [rng.choice(SIZES) for _ in range(3)]
-        self.argument(self.shape(rng.randint(1, 3)), "float32")
+        self.argument(self.shape(rng.randint(1, 3)), rng.choice(self.dtypes))
         for _ in range(rng.randint(1, 8)):
-            x = rng.choice(self.vars[-3:])
-            while rng.choice(STEPS)(self, x) is None:
+            x = rng.choice(
+                [v for v in self.vars if not self.data or v.dtype.name in self.dtypes][-3:]
+            )
+            while rng.choice(self.extensions)(self, x) is None:
                 pass
         made = [step[2] for step in self.steps]
-        self.results = sorted({made[-1], rng.choice(made)})
+        unread = set(made).difference(*(step[1] for step in self.steps))
+        self.results = sorted({made[-1], rng.choice(made), *(unread if self.data else ())})
         self.differentiate = rng.random() < 0.25 and all(self._differentiable(v) for v in self.vars)
 
     def _differentiable(self, var):
-        return var.finite and not any("while" in step[3] for step in self.steps)
+        return not self.data and var.finite and not any("while" in step[3] for step in self.steps)
 
     def shape(self, rank):
         return tuple(self.rng.choice(self.sizes) for _ in range(rank))
@@ -65,7 +83,9 @@ class Program:
         return P(*(tuple(axes) or None for axes in dims))
 
     def argument(self, shape, dtype=None, low=-3, high=3, tame=False):
-        dtype = np.dtype(dtype or self.rng.choice(["float32"] * 4 + ["int32", "bool", "complex64"]))
+        dtype = jnp.dtype(
+            dtype or self.rng.choice(["float32"] * 4 + ["int32", "bool", "complex64"])
+        )
         rng = np.random.default_rng(self.rng.randrange(2**32))
         data = np.array(rng.integers(low, high + 1, shape))
         data = np.array(
@@ -74,6 +94,8 @@ class Program:
         infinite = dtype.kind == "f" and not tame and self.rng.random() < 0.1
         if infinite:
             data[rng.random(shape) < 0.1] = self.rng.choice([np.inf, -np.inf])
+        if self.data and dtype.name in self.dtypes:
+            data = self.data(rng, tuple(shape), dtype)
         self.vars.append(
             Var(len(self.vars), tuple(shape), dtype, 2 * max(-low, high), not infinite)
         )
@@ -136,10 +158,7 @@ class Program:
         )
 
 
-STEPS = []
-
-
-def step(weight=1, rank=0, kinds="fibc", filled=False, orderable=False):
+def step(weight=1, rank=0, kinds="fibc", filled=False, orderable=False, into=STEPS):
     """Register a way to extend a program from a value. It returns None where it does not apply."""
 
     def register(extend):
@@ -147,7 +166,8 @@ def step(weight=1, rank=0, kinds="fibc", filled=False, orderable=False):
             fits = len(x.shape) >= rank and x.kind in kinds and not (filled and 0 in x.shape)
             return extend(p, x) if fits and (x.orderable or not orderable) else None
 
-        STEPS.extend([guarded] * weight)
+        into.extend([guarded] * weight)
+        return guarded
 
     return register
 
@@ -270,7 +290,7 @@ def cut(p, x):
         return p.add(f"slice {index}", lambda x: x[index], x)
     y, how = (
         p.like(x, np.empty(x.shape)[index].shape),
-        "set" if x.kind == "b" else p.rng.choice(["set", "add"]),
+        "set" if x.kind == "b" or not p.adds else p.rng.choice(["set", "add"]),
     )
     return p.add(
         f"{how} {index}", lambda x, y: getattr(x.at[index], how)(y), x, y, bound=x.bound + y.bound
@@ -314,7 +334,7 @@ def stencil(p, x):
 def lookup(p, x):
     dim, mode = p.dim(x), p.rng.choice(["clip", "fill"])
     rows = p.argument(p.shape(1), "int32", -x.shape[dim] - 2, x.shape[dim] + 2)
-    if p.rng.random() < 0.5:
+    if p.rng.random() < 0.5 or not p.adds:
         fill = {"fill_value": x.dtype.type(1)} if mode == "fill" else {}
         return p.add(
             f"take {dim} {mode}", lambda x, i: jnp.take(x, i, dim, mode=mode, **fill), x, rows
@@ -333,14 +353,14 @@ def lookup(p, x):
 @step(3, rank=1, kinds="fic", filled=True)
 def regular_lookup(p, x):
     def indices(size):
-        at, shift = np.arange(size), p.rng.randint(-3, 3)
+        at, shift = np.arange(size, dtype="i4"), p.rng.randint(-3, 3)
         return p.rng.choice([(at + shift) % size, (at + shift).clip(0, size - 1), at[::2], at[:1]])
 
     dims = sorted({p.dim(x), p.dim(x)})
     columns = list(np.ix_(*(indices(x.shape[dim]) for dim in dims)))
     columns = dict(zip(dims, columns if p.rng.random() < 0.7 else [c.T for c in columns]))
     index = tuple(columns.get(dim, slice(None)) for dim in range(len(x.shape)))
-    if p.rng.random() < 0.5:
+    if p.rng.random() < 0.5 or not p.adds:
         return p.add(f"read {index}", lambda x: x[index], x, bound=x.bound)
     y = p.like(x, np.empty(x.shape)[index].shape)
     bound = x.bound + 16 * y.bound

@@ -57,23 +57,50 @@ def test_a_killed_worker_ends_the_run_and_a_restart_resumes(one_device, tmp_path
     assert before | after == pytest.approx(one_device, rel=1e-4)
 
 
-def test_processes_that_disagree_all_raise():
+@pytest.fixture(scope="module")
+def outcomes():
+    """What each of two processes made of each of `disagreeing_worker`'s calls."""
     code = """
         from examples.loopback import launch
 
         raise SystemExit(launch(["-m", "tests.disagreeing_worker"], 2))
     """
     lines = python(code).splitlines()
-    for process in 0, 1:
-        said = dict(line.split(": ", 2)[1:] for line in lines if line.startswith(f"{process}: "))
-        assert said["same"] == said["afterwards"] == "56.0"
-        assert (
-            "disagree on the program" in said["scalar"]
-            and "disagree on the program" in said["array"]
-        )
-        assert (
-            "disagree on the arguments" in said["shape"]
-            and "disagree on the plan" in said["layout"]
-        )
-        assert "'nowhere'" in said["failure"]
-        assert process == 1 or "Process 1 did not reach" in said["absent"]
+    return [
+        dict(line.split(": ", 2)[1:] for line in lines if line.startswith(f"{process}: "))
+        for process in (0, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("same", "56.0"),
+        ("scalar", "disagree on the program"),
+        ("array", "disagree on the program"),
+        ("shape", "disagree on the arguments"),
+        ("layout", "disagree on the plan"),
+        ("failure", "'nowhere'"),
+        ("kernel", "disagree on the program"),
+        ("kernel's array", "disagree on the program"),
+        ("kernel's gradient", "disagree on the program"),
+        ("pallas", "disagree on the program"),
+        ("donation", "disagree on the donated arguments"),
+        ("limit", "disagree on the memory limit"),
+        ("options", "disagree on the compiler options"),
+        ("compiling", "no room"),
+        ("late", "Process 1 did not reach"),
+        ("afterwards", "56.0"),
+    ],
+)
+def test_processes_all_go_on_or_all_raise(outcomes, call, message):
+    assert message in outcomes[0][call] and message in outcomes[1][call]
+
+
+def test_a_process_that_never_comes_is_named(outcomes):
+    assert "Process 1 did not reach" in outcomes[0]["absent"]
+
+
+def test_all_plan_again_if_one_compiles_over_the_limit(outcomes):
+    before, after = map(int, outcomes[0]["replan"].split())
+    assert after < before and outcomes[1]["replan"] == outcomes[0]["replan"]

@@ -1,5 +1,8 @@
 """What a planned function may hold: constraints, manual regions, kernels, effects and Refs."""
 
+import types
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +16,9 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 import shardprop as sp
+from shardprop.rules.vocabulary import Terms
 from shardprop.testing import assert_matches
-from tests.helpers import SHARDS_EAGERLY, draw, kinds, run
+from tests.helpers import SHARDS_EAGERLY, draw, run
 
 X, W = draw(16, 8), draw(8, 8)
 
@@ -120,9 +124,75 @@ def test_local_functions_differentiate_and_map(rows):
     assert_matches(loss(declared)(X, W[0]), loss(scaled)(X, W[0]))
     sp.testing.check_rule(loss(declared), X, W[0])
     sp.testing.check_rule(jax.vmap(declared, (None, 1)), X, W)
-    assert kinds(run(loss(declared), X, W[0], **rows | {"in_shardings": (P("data"), P())})) != [
-        "all_gather"
-    ]
+    pins = {"in_shardings": (P("data"), P()), "out_shardings": (P("data"), P())}
+    plan = run(loss(declared), X, W[0], **rows | pins | {"mesh": sp.cpu_mesh(data=8)})
+    assert [(each.kind, each.wire_bytes) for each in plan.collectives] == [("all_reduce", 56)]
+
+
+def scaled_in_a_loop(x):
+    for scale in 2.0, 3.0, 5.0:
+        x = sp.local("b h -> b h")(lambda v: v * scale)(x)  # noqa: B023
+    return x
+
+
+def scaled_by_a_helper(x):
+    def times(v):
+        return v * scale
+
+    for scale in 2.0, 3.0, 5.0:  # noqa: B007
+        x = sp.local("b h -> b h")(lambda v: times(v))(x)
+    return x
+
+
+def scaled_by_an_attribute(x):
+    state = types.SimpleNamespace()
+    for state.scale in 2.0, 3.0, 5.0:
+        x = sp.local("b h -> b h")(lambda v: v * state.scale)(x)
+    return x
+
+
+def scaled_under_jit(x):
+    for scale in 2.0, 3.0, 5.0:
+        x = sp.local("b h -> b h")(jax.jit(lambda v: v * scale))(x)  # noqa: B023
+    return x
+
+
+def scaled_by_what_is_used_up(x):
+    scales = [2.0, 3.0, 5.0]
+    for _ in range(3):
+        x = sp.local("b h -> b h")(lambda v: v * scales.pop())(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("fn", "kernels"),
+    [
+        (scaled_in_a_loop, 3),
+        (scaled_by_a_helper, 3),
+        (scaled_by_an_attribute, 1),
+        (scaled_under_jit, 1),
+        (scaled_by_what_is_used_up, 0),
+    ],
+)
+def test_a_local_function_reads_its_state_when_it_is_called(rows, fn, kernels):
+    gradient = jax.grad(lambda x: lax.scan(lambda x, _: (fn(x), None), x, length=1)[0].sum())
+    for jit in jax.jit, partial(sp.jit, **rows):
+        assert_matches(jit(fn)(X), 30 * X)
+        assert_matches(jit(gradient)(X), np.full_like(X, 30))
+    assert sp.jit(fn, **rows).plan(X).program().count("local_call") == kernels
+
+
+def test_a_local_function_that_changes_between_planning_and_running(rows):
+    state = types.SimpleNamespace(scale=2.0)
+    planned = sp.jit(lambda x: sp.local("b h -> b h")(lambda v: v * state.scale)(x), **rows)
+    planned.plan(X)
+    state.scale = 3.0
+    with pytest.raises(sp.ShardingError, match=r"test_inner_features.py:\d+ reads something"):
+        planned(X)
+    planned.clear_cache()
+    assert_matches(planned(X), 3 * X)
+    state.scale = 4.0  # as under jax.jit, the trace stands
+    assert_matches(planned(jax.device_put(X, planned.plan(X).in_shardings[0])), 3 * X)
 
 
 @pytest.mark.parametrize(
@@ -166,6 +236,31 @@ def test_the_validator_catches_false_linearity_and_unmasked_padding():
     for primitive in cube_p, total_p:
         with pytest.raises(AssertionError, match="differs from one device"):
             sp.testing.check_rule(primitive.bind, draw(7))
+
+
+def test_the_validator_catches_what_only_special_floats_show():
+    """Each rule is right for ordinary numbers."""
+    first_p, largest_p = Primitive("first_row"), Primitive("largest")
+    for primitive, fn in (first_p, lambda x: x[0]), (largest_p, lambda x: x.max(0)):
+        primitive.def_abstract_eval(lambda x: x.update(shape=x.shape[1:]))
+        mlir.register_lowering(primitive, mlir.lower_fun(fn, False))
+
+    def drops_nans(shard, x):
+        return lax.pmax(jnp.nanmax(x, 0, initial=-np.inf), shard.axes("rows"))
+
+    rows = {"rows": sp.Factor((sp.Place(0, 0),), divides=16, exchanges=True)}
+    sp.register_rule(largest_p, lambda op: sp.Rule(rows, drops_nans))
+    with pytest.raises(AssertionError, match="differs from one device, on NaNs"):
+        sp.testing.check_rule(largest_p.bind, X)
+
+    def adds_zeros(shard, x):
+        mine = jnp.where(shard.start(0, 0) == 0, x[0], 0)
+        return lax.psum(mine, shard.axes("rows"))
+
+    moves = {"linear": sp.Factor(partial=(0, 1), terms=Terms.MOVED)}
+    sp.register_rule(first_p, lambda op: sp.Rule(rows | moves, adds_zeros))
+    with pytest.raises(AssertionError, match="differs from one device, on signed zeros"):
+        sp.testing.check_rule(first_p.bind, X)
 
 
 def test_callbacks_fire_as_often_and_in_the_same_order(rows):

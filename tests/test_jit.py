@@ -290,6 +290,38 @@ def test_code_written_for_explicit_axes():
     assert got.sharding.spec == P(None, "data")
 
 
+def total_by_type(x):
+    """Right only for an `x` that is split over both axes."""
+    spec, axes = jax.typeof(x).sharding.spec, ("data", "model")
+    return jax.shard_map(lambda s: jax.lax.psum(s.sum(), axes), in_specs=spec, out_specs=P())(x)
+
+
+def test_the_function_sees_explicit_types():
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (AxisType.Explicit,) * 2)
+    planned, ones = sp.jit(total_by_type), np.ones((64, 8), "f4")
+    with jax.set_mesh(mesh):
+        split = jax.device_put(ones, P("data", "model"))
+        for x in [jax.device_put(ones, P()), split] * 2:
+            assert planned(x) == jax.jit(total_by_type)(x)
+            assert jax.jit(lambda x: planned(x))(x) == jax.jit(total_by_type)(x)
+        assert sp.jit(total_by_type, in_shardings=P("data", "model"))(ones) == 512
+        # JAX refuses the product, and without the types the sum would count every element 8 times.
+        with pytest.raises(Exception, match="out_sharding"):
+            sp.jit(lambda x: total_by_type(x) + (x.T @ x).sum())(split)
+
+
+def test_state_that_comes_back_with_explicit_types_keeps_its_plan():
+    def advance(w, x):
+        return w - jax.grad(lambda w: jnp.tanh(x @ w).mean())(w)
+
+    mesh = jax.make_mesh((8,), ("data",), (AxisType.Explicit,))
+    planned, w = sp.jit(advance, mesh=mesh, hardware=SHARDS_EAGERLY, donate_argnums=0), draw(8, 64)
+    with counting("advance") as counts:
+        got = planned(planned(planned(w, X), X), X)
+    assert counts == {"plans": 1, "compilations": 1} and not got.is_fully_replicated
+    assert_matches(got, advance(advance(advance(w, X), X), X))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_narrow_floats_are_sent_as_predicted(mesh, dtype):
     def fn(x):

@@ -42,11 +42,18 @@ def integer_optimum(tables, scopes):
     values, *places = zip(*entries)
     matrix = sparse.csr_array((values, places), (len(rows), starts[-1]))
     costs = np.concatenate([table.ravel() for table in tables])
+    possible = np.isfinite(costs)
+    costs = np.where(possible, costs, 0)
     scale = np.median(costs[costs > 0])
     constraint = optimize.LinearConstraint(matrix, totals, totals)
     return (
         scale
-        * optimize.milp(costs / scale, constraints=constraint, integrality=1, bounds=(0, 1)).fun
+        * optimize.milp(
+            costs / scale,
+            constraints=constraint,
+            integrality=1,
+            bounds=optimize.Bounds(0, possible),
+        ).fun
     )
 
 
@@ -99,7 +106,7 @@ def test_within_a_percent_of_the_optimum_over_all_axes(name, sweeping):
         )
     costs, state = made[0].problem, made[0].fastest.state
     best = integer_optimum(*costs.tables(costs.around(costs.unsharded, Move(("x", "y")))))
-    assert best * 0.999 <= costs.cost(state) <= best * (1.05 if sweeping else 1.01)
+    assert best * 0.999 <= costs.cost(state) <= best * 1.01
 
 
 @pytest.mark.parametrize("seed", range(4))

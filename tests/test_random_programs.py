@@ -1,6 +1,7 @@
 """Random programs against one device. Set PROGRAMS=2000 for a long run, and SEED for another."""
 
 import os
+from unittest import mock
 
 import hypothesis
 import jax
@@ -9,15 +10,19 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, Mesh
 
 import shardprop as sp
+from shardprop.sums import count
+from tests.hard_programs import Adding, Moving, assert_as_accurate
 from tests.helpers import SHARDS_EAGERLY
 from tests.programs import Program
 
 SHARES = 2  # so that two workers can take part
+KINDS = Program, Moving, Adding
 
 
 def check(program, path):
     rng, args = program.rng, [data for _, data in program.args]
-    want = jax.jit(program.function(constrain=False))(*args)
+    plain = program.function(constrain=False)
+    want = jax.jit(plain)(*args)
     types = tuple(rng.choice([AxisType.Auto] * 4 + [AxisType.Explicit]) for _ in program.mesh)
     mesh = Mesh(sp.cpu_mesh(**program.mesh).devices, tuple(program.mesh), axis_types=types)
 
@@ -27,7 +32,8 @@ def check(program, path):
     def tensor_spec(x):
         spec = program.spec(x.ndim)
         free = [axis for axis in program.mesh if axis not in jax.tree.leaves(tuple(spec))]
-        partial = rng.sample(free, rng.randint(0, len(free))) if x.dtype != bool else ()
+        sums = x.dtype != bool and type(program) is Program  # other terms would be rounded
+        partial = rng.sample(free, rng.randint(0, len(free))) if sums else ()
         return sp.TensorSpec(x.shape, mesh, spec, partial=partial, dtype=x.dtype)
 
     if rng.random() < 0.15:
@@ -45,20 +51,27 @@ def check(program, path):
         assert str(sp.Plan.load(path)) == str(plan)
         planned = sp.jit(program.function(constrain=True), **options, plan=sp.Plan.load(path))
     got = planned(*given)
+    if isinstance(program, Adding):
+        return assert_as_accurate(got, plain, args)
+    judge = {"bitwise": True} if isinstance(program, Moving) else {"tolerance": 1e-3}
     try:
-        sp.testing.assert_matches(got, want, tolerance=1e-3)
+        sp.testing.assert_matches(got, want, **judge)
     except AssertionError:
         # JAX 0.10 fuses some overlapping updates wrongly even on one device. Unfused is slow.
-        unfused = program.function(constrain=False)(*map(jax.numpy.asarray, args))
-        sp.testing.assert_matches(got, unfused, tolerance=1e-3)
+        sp.testing.assert_matches(got, plain(*map(jax.numpy.asarray, args)), **judge)
 
 
 @pytest.mark.parametrize("share", range(SHARES))
-def test_random_programs(share, tmp_path):
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_programs(kind, share, tmp_path):
     @hypothesis.seed(int(os.environ.get("SEED", 0)) * SHARES + share)
-    @hypothesis.settings(max_examples=int(os.environ.get("PROGRAMS", 120)) // SHARES)
+    @hypothesis.settings(
+        max_examples=-(-int(os.environ.get("PROGRAMS", 180)) // (SHARES * len(KINDS)))
+    )
     @hypothesis.given(st.randoms(use_true_random=True))
     def one(rng):
-        check(Program(rng), tmp_path / "plan.json")
+        # Half of them are planned as if their values were large.
+        with mock.patch.object(count, "_SMALL", rng.choice([0, count._SMALL])):
+            check(kind(rng), tmp_path / "plan.json")
 
     one()

@@ -10,7 +10,9 @@ import pytest
 from jax import lax, random
 
 import shardprop as sp
-from shardprop.graph.build import REWRITES
+from shardprop.choices import Catalogue, Claim
+from shardprop.graph.build import REWRITES, End, build_graph
+from shardprop.graph.trace import trace
 from shardprop.layout import Sizes
 from shardprop.rules.excuses import EXCUSED
 from shardprop.rules.registry import RULES
@@ -175,7 +177,7 @@ CASES = {
         X,
     ),
     "dilated pooling": (
-        lambda a: lax.reduce_window(a, 0.0, lax.add, (3,), (1,), ((1, 2),), (2,), (2,)),
+        lambda a: lax.reduce_window(a, 0.0, lax.add, (3,), (1,), ((1, 3),), (2,), (2,)),
         draw(8),
     ),
     "custom pooling": (lambda a: lax.reduce_window(a, 1.0, lax.mul, (3,), (2,), "SAME"), draw(11)),
@@ -206,7 +208,7 @@ CASES = {
         2,
     ),
     "static update": (lambda a, b: a.at[1:5, 2:7].add(b), X, draw(4, 5)),
-    "strided update": (lambda a, b: a.at[1::2, 2:7:3].multiply(b), X, draw(3, 2)),
+    "strided update": (lambda a, b: a.at[1::2, 2:7:3].multiply(b), draw(8, 8), draw(4, 2)),
     "keys moved about": (lambda k: jnp.roll(k, 1)[::-1].at[2].set(k[0]), key(6)),
     "lookup": (lambda t, i: t[i], X, ROWS),
     "filled lookup": (lambda t, i: jnp.take(t, i, axis=0, fill_value=5), draw(7, 2), ROWS),
@@ -323,11 +325,71 @@ if "random_poisson" in str(jax.make_jaxpr(random.poisson)(key(), 1.0)):  # else 
     CASES["poisson"] = random.poisson, key(), np.abs(X[:2, :2])
 
 
+# The operations on arrays that cannot shard in a case. All others must.
+STAY_WHOLE = {
+    "total order": "sort",
+    "dot of integers": "dot_general",  # of booleans
+    "cholesky update": "cholesky_update",
+    "other generators": "random_bits random_seed random_split",
+    "bit generator": "rng_bit_generator",
+    "callback": "pure_callback",
+}
+# Without a kernel, XLA multiplies every row by every group, so one group's NaNs reach them all.
+SPREAD_NANS = {"ragged dot"}
+
+
+def graph_of(fn, args, mesh):
+    closed, _ = trace(fn, args, mesh.abstract_mesh)
+    ends = [End()] * len(closed.in_avals), [End()] * len(closed.out_avals)
+    return build_graph(closed, Sizes(mesh.shape), "cpu", RULES, *ends, {}, {})
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_rule(name, cpu_mesh):
     fn, *args = CASES[name]
     many = name in ("unary", "above one", "binary", "cumulative", "gamma")
-    assert sp.testing.check_rule(fn, *args, mesh=cpu_mesh(x=4) if many else None) >= 1
+    mesh = cpu_mesh(x=4) if many else cpu_mesh(x=2, y=2)
+    nodes = [op for op in graph_of(fn, args, mesh).nodes if op.name != "port"]
+    catalogue = Catalogue(nodes, Sizes(mesh.shape))
+
+    def shards(op):
+        choices = catalogue.of[op]
+        splitting = [index for index, factor in enumerate(choices.factors) if factor.places]
+        return any(choices.get((Claim(i, 1, axis),)) for i in splitting for axis in mesh.shape)
+
+    whole = {op.name for op in nodes if max(v.size for v in op.tensors) > 1 and not shards(op)}
+    assert whole <= set(STAY_WHOLE.get(name, "").split())
+    layouts = sp.testing.check_rule(fn, *args, mesh=mesh, nans=name not in SPREAD_NANS)
+    assert layouts > len({catalogue.of[op] for op in nodes if shards(op)})
+
+
+MOVES = (
+    "select, transpose, stack, reshape across, tile, top_k, short slice, strided slice, split, roll, "
+    "pad, reverse, dynamic slice, dynamic update, filled lookup, window lookup, scatter"
+)
+SUMS = "sum, cumsum, dot, conv, ragged dot, scatter-add"
+
+
+def in_type(dtype, args):
+    if dtype == "int8":
+        args = [x * 40 if np.result_type(x) == "f4" else x for x in args]
+    return [x.astype(jnp.dtype(dtype)) if np.result_type(x) == "f4" else x for x in args]
+
+
+@pytest.mark.parametrize("name", MOVES.split(", "))
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fnuz"])
+def test_rules_that_move_narrow_types(name, dtype, cpu_mesh):
+    fn, *args = CASES[name]
+    args = [x.astype("f4") for x in args] if name == "top_k" else args
+    assert sp.testing.check_rule(fn, *in_type(dtype, args), mesh=cpu_mesh(x=4)) > 1
+
+
+@pytest.mark.parametrize("name", SUMS.split(", "))
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
+def test_rules_that_add_narrow_types(name, dtype, cpu_mesh):
+    fn, *args = CASES[name]
+    options = {"mesh": cpu_mesh(x=4), "nans": name not in SPREAD_NANS}
+    assert sp.testing.check_rule(fn, *in_type(dtype, args), **options) > 1
 
 
 # In a process of its own, because other tests import Pallas and define primitives.
@@ -348,15 +410,9 @@ def test_every_primitive_is_ruled_or_excused():
 
 
 def test_every_rule_is_validated():
-    from shardprop.graph.build import End, build_graph
-    from shardprop.graph.trace import trace
-
     mesh, seen = sp.cpu_mesh(x=2, y=2), set()
     for fn, *args in CASES.values():
-        closed, _ = trace(fn, args, mesh.abstract_mesh)
-        ends = [End()] * len(closed.in_avals), [End()] * len(closed.out_avals)
-        graph = build_graph(closed, Sizes(mesh.shape), "cpu", RULES, *ends, {}, {})
-        seen |= {RULES[op.name] for op in graph.nodes}
+        seen |= {RULES[op.name] for op in graph_of(fn, args, mesh).nodes}
     built_in = {
         maker
         for maker in RULES.values()

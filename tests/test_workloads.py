@@ -1,7 +1,5 @@
 """Whole programs: right on every device, as predicted, and no worse than `jax.jit`'s."""
 
-import contextlib
-
 import jax
 import pytest
 
@@ -24,9 +22,11 @@ def test_workload(name):
     assert plan.wire_bytes == pytest.approx(ours.wire_bytes, rel=0.05, abs=4096)
 
     peers = [(1.25, jax.jit(case.by_hand(mesh), **options))] if case.by_hand else []
-    for slack, peer in [*peers, (1.1, jax.jit(case.fn, **options))]:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # jax.jit cannot compile them all
-            theirs = peer.lower(*case.args).compile()
-            assert traffic(compiled) <= slack * traffic(theirs)
-            assert ours.flops <= 1.05 * sp.audit(theirs).flops
+    if name not in steps.JIT_CANNOT_COMPILE:
+        peers.append((1.1, jax.jit(case.fn, **options)))
+    assert peers
+    for slack, peer in peers:
+        theirs = peer.lower(*case.args).compile()
+        assert traffic(compiled) <= slack * traffic(theirs)
+        assert ours.flops <= 1.05 * sp.audit(theirs).flops
     assert name != "heat_stencil" or ours.wire_bytes < 2**20

@@ -132,7 +132,7 @@ class Builder:
     def add(self, op: Op) -> list[Value]:
         if not op.has_effects and not op.outside:
             context = op.origin.eqn and op.origin.eqn.ctx
-            key = op.name, *op.inputs, *op.exact_params, context
+            key = op.name, *op.inputs, *op.params.items(), context
             earlier = self._seen.setdefault(key, op.outputs)
             if earlier is not op.outputs:
                 return earlier

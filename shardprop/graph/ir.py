@@ -91,11 +91,6 @@ class Op:
         return [*self.pins] * len(self.tensors) if len(self.pins) == 1 else self.pins
 
     @property
-    def exact_params(self) -> list[tuple[str, Any]]:
-        """The parameters, as a key that tells 0.0 from -0.0 as a lookup's fill value."""
-        return [(k, repr(v) if k == "fill_value" else v) for k, v in self.params.items()]
-
-    @property
     def trips(self) -> float:
         """How often it runs in one call. A port only renames, so it counts once."""
         return self.outputs[0].trips if self.outputs and self.name != "port" else 1.0

@@ -152,10 +152,12 @@ def _types_of(task: Task) -> contextlib.AbstractContextManager[Any]:
 
 def _retyped(op: Op, dtype: Any) -> Op:
     """The same operation, with results in a wider type."""
-    typed = "new_dtype", "preferred_element_type", "out_dtype"
+    typed = "new_dtype", "preferred_element_type"
     params = op.params | {key: dtype for key in typed if key in op.params}
+    if "out_dtype" in params:
+        params["out_dtype"] = None  # that of its operands
     if "update_jaxpr" in params:  # a scatter holds the function that it applies to two scalars
-        scalar, combine = jax.ShapeDtypeStruct((), dtype), op.name.removeprefix("scatter-")
+        scalar, combine = jax.core.ShapedArray((), dtype), op.name.removeprefix("scatter-")
         closed = jax.make_jaxpr(getattr(lax, combine))(scalar, scalar)
         params["update_jaxpr"] = compat.open_jaxpr(closed)[0]
     return dataclasses.replace(op, params=params)

@@ -15,7 +15,7 @@ from shardprop.rules.vocabulary import Factor, Terms
 
 # How many terms a float may add up in its own type. At worst, n terms have about n / 2 times the
 # error of n separate reductions. Sixteen covers the usual counts of micro-batches, and four the
-# gradients of Q, K and V. A single term of a float16 may already overflow.
+# gradients of Q, K and V.
 _FEW_TERMS = {"float16": 0, "bfloat16": 4}
 _FEW_TERMS_OTHERWISE = 16
 # The same for the wider types, by their bits. A float32 has 13 more bits of precision than a
@@ -146,7 +146,9 @@ class Count:
         found = self.sums.get(use.value)
         if _starts_a_total(self.graph, use) and not is_zero(use.value):
             return (found or _COMPUTED)._replace(read=False, computed=True)
-        return found or (_ZERO if is_maskable(self.graph, use) else None)
+        if found is None and is_maskable(self.graph, use):
+            return _ZERO
+        return found or (_COMPUTED if self.final else None)  # `check_rule` masks any operand
 
     def _record(self, op: Op, factors: Sequence[Factor], result: Sum | None) -> None:
         """A loop's body is counted several times, and the last count stands."""
@@ -170,7 +172,7 @@ class Count:
     def _result(self, op: Op, factor: Factor) -> Sum | None:
         """Of the operation with this factor sharded, or None if that is not safe."""
         uses, value = partial_operands(op, factor), op.outputs[0]
-        if not factor.places and not any(use.value in self.sums for use in uses):
+        if not (self.final or factor.places or any(use.value in self.sums for use in uses)):
             return None  # there is no sum to put off
         operands = [operand for use in uses if (operand := self._operand(use)) is not None]
         if len(operands) < len(uses):
@@ -181,10 +183,11 @@ class Count:
         waiting = sum(each.terms * (factor.fan_in if each.computed else 1) for each in operands)
         bits = max((each.bits for each in operands), default=0)
         result = Sum(waiting + bool(factor.places), computed=True, bits=bits)
-        overflows = value.dtype == np.float16 and factor.terms is Terms.ADDED
-        if waiting or (overflows and value not in self.handed_over):
+        if waiting:
             return self._widened(value, result)
-        return result
+        # Even a single term may overflow a float16, where the whole sum does not.
+        overflows = value.dtype == np.float16 and factor.terms is Terms.ADDED
+        return result._replace(bits=32) if overflows and value not in self.handed_over else result
 
     def _moved(self, value: Value, operands: Sequence[Sum]) -> Sum | None:
         merged = _ZERO
@@ -204,7 +207,7 @@ class Count:
             for bits, most in _MOST_TERMS.items()
             if own.bits < bits <= widest and result.terms <= most
         ]
-        if enough and is_small(value) and result.terms > 1:
+        if enough and is_small(value):
             bits = enough[-1]
         elif result.terms <= _FEW_TERMS.get(own.dtype.name, _FEW_TERMS_OTHERWISE):
             bits = 0
