@@ -1,7 +1,6 @@
 # Each target sets up its own virtual environment. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
-WORKERS ?= 2
 BIN = $(VENV)/bin
 
 .PHONY: demo test lint bench bench-h100 docs
@@ -10,7 +9,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/train_gpt.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n $(WORKERS)
+	$(BIN)/python -m pytest -q -n 2
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -9,9 +9,9 @@ import jax
 
 import shardprop as sp
 from benchmarks.measure import Table, with_mean
+from benchmarks.timeline import simulate
 from benchmarks.workloads import h100, scale
 from benchmarks.workloads.case import CASES
-from shardprop.hardware import Cluster, Send
 
 
 def clusters() -> Iterator[Table]:
@@ -21,12 +21,12 @@ def clusters() -> Iterator[Table]:
             "the state left to the planner, in 64 GiB" if auto else "its layouts, in 1.15x its peak"
         )
         title = (
-            f"Compiled for H100s, with modelled times, beside hand-placed constraints: {setting}"
+            f"Compiled for H100s, with simulated times, beside hand-placed constraints: {setting}"
         )
         yield Table(
             title,
-            with_mean([_compare(name, auto) for name in names], "hand's link time"),
-            "hand's link time",
+            with_mean([_compare(name, auto) for name in names], "hand's step time"),
+            "hand's step time",
         )
     yield Table("Llama 8B on 64 H100s, under lower and lower limits", list(_ladder()))
 
@@ -48,23 +48,21 @@ def _ladder() -> Iterator[dict[str, object]]:
 def _compare(name: str, auto: bool) -> dict[str, object]:
     case = CASES[name]()
     mesh = case.device_mesh(h100.devices(math.prod(case.mesh.values())))
-    options, cluster = case.jit_options(mesh), Cluster.of(mesh, sp.Hardware.preset("h100"))
-    hand = sp.audit(jax.jit(case.by_hand(mesh), **options).lower(*case.args).compile())
+    options = case.jit_options(mesh)
+    by_hand = jax.jit(case.by_hand(mesh), **options).lower(*case.args).compile()
+    hand = sp.audit(by_hand)
     if auto:
         options = {"in_shardings": (sp.AUTO, options["in_shardings"][1]), "donate_argnums": 0}
     limit = 64 * 2**30 if auto else int(1.15 * hand.peak_bytes)
     step = sp.jit(case.fn, mesh=mesh, hardware="h100", memory_limit=limit, **options)
-    plan, ours = step.plan(*case.args), sp.audit(step.lower(*case.args).compile())
-    link = [
-        sum(
-            cluster.seconds(Send(c.kind, c.axes, c.wire_bytes, times=c.trips))
-            for c in cost.collectives
-        )
-        for cost in (hand, ours)
-    ]
+    compiled = step.lower(*case.args).compile()
+    plan, ours = step.plan(*case.args), sp.audit(compiled)
+    theirs, mine = simulate(by_hand), simulate(compiled)
     return {
         "case": name,
-        "hand's link time": link[0] / link[1],
+        "hand's step time": theirs.seconds / mine.seconds,
+        "step ms": mine.seconds * 1e3,
+        "waiting ms": mine.parts["waiting"] * 1e3,
         "sent GiB": ours.wire_bytes / 2**30,
         "hand's GiB": hand.wire_bytes / 2**30,
         "peak GiB": ours.peak_bytes / 2**30,

@@ -43,11 +43,12 @@ def traffic(compiled: Any) -> float:
 
 
 def with_mean(rows: list[dict[str, Any]], *columns: str) -> list[dict[str, Any]]:
-    """Add the geometric means, with each ratio capped at 10 so that no one case carries them."""
-    known = {
-        column: [min(row[column], 10) for row in rows if row.get(column)] for column in columns
-    }
-    means = {
-        column: statistics.geometric_mean(values) for column, values in known.items() if values
-    }
-    return [*rows, {"case": "mean", **means}]
+    """Add the geometric means, with each ratio capped at 10. One case can carry a mean of few even
+    so, which the mean without each column's best case shows."""
+    every, without_best = {"case": "mean"}, {"case": "mean without the best"}
+    for column in columns:
+        ratios = sorted(min(row[column], 10) for row in rows if row.get(column))
+        if len(ratios) > 1:
+            every[column] = statistics.geometric_mean(ratios)
+            without_best[column] = statistics.geometric_mean(ratios[:-1])
+    return [*rows, every, without_best]

@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Most of the tests' time is LLVM's. XLA's own passes, which decide what is sent, all still run.
+# `test_optimised.py` runs without this.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import hypothesis

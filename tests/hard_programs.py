@@ -41,6 +41,8 @@ class Moving(Program):
             parts = self.data(rng, (*shape, 2), np.dtype("float32"))
             return parts.view(dtype).reshape(shape)
         data, special = np.array(rng.normal(size=shape), dtype), special_floats(dtype)
+        if dtype.name == "float8_e5m2":  # on one CPU too, XLA changes its NaNs as it moves them
+            special = special[~np.isnan(special)]
         return np.where(rng.random(shape) < 0.6, rng.choice(special, shape), data)
 
 
@@ -138,10 +140,14 @@ def running_total(p, x):
 
 @step(2, rank=1, into=ADDING)
 def bracket(p, x):
-    def fn(x, y):
-        return (x.sum(-1) - jnp.flip(x, -1).sum(-1)) + (y / 1024).sum(-1)
+    """Two large sums that cancel, though no device's terms do, and then a small one."""
 
-    return p.add("bracket", fn, x, p.like(x))
+    def fn(a, b, x):
+        return (a.sum(-1) - b.sum(-1)) + (x / 1024).sum(-1)
+
+    a, b = (p.argument(x.shape, x.dtype) for _ in range(2))
+    p.args[-1] = b.index, np.flip(p.args[-2][1], -1).copy()
+    return p.add("bracket", fn, a, b, x)
 
 
 # Each takes two carries and a sum across devices, and gives the carries' next values.

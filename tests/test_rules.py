@@ -364,8 +364,8 @@ def test_rule(name, cpu_mesh):
 
 
 MOVES = (
-    "select, transpose, stack, reshape across, tile, top_k, short slice, strided slice, split, roll, "
-    "pad, reverse, dynamic slice, dynamic update, filled lookup, window lookup, scatter"
+    "select, transpose, stack, reshape across, tile, top_k, short slice, strided slice, split, "
+    "roll, pad, reverse, dynamic slice, dynamic update, filled lookup, window lookup, scatter"
 )
 SUMS = "sum, cumsum, dot, conv, ragged dot, scatter-add"
 

@@ -52,7 +52,7 @@ def pad(x: Array, dim: int, before: int, after: int) -> Array:
             lax.slice_in_dim(x, -before, x.shape[dim] + after, axis=dim) if before or after else x
         )
     widths = [(before, after, 0) if d == dim else (0, 0, 0) for d in range(x.ndim)]
-    return lax.pad(x, np.zeros((), x.dtype), widths)
+    return lax.pad(x, jnp.zeros((), x.dtype), widths)
 
 
 def resize(x: Array, shape: Sequence[int]) -> Array:
