@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from shardprop.testing import special_floats
+from shardprop.testing.validator import special_floats
 from tests import programs
 from tests.programs import Program, step
 

@@ -11,7 +11,8 @@ from shardprop.graph.build import End, build_graph
 from shardprop.graph.constants import known
 from shardprop.layout import Sizes
 from shardprop.rules.registry import RULES
-from shardprop.testing import assert_matches, special_floats
+from shardprop.testing import assert_matches
+from shardprop.testing.validator import special_floats
 from tests.helpers import SHARDS_EAGERLY, draw, kinds, run
 
 EIGHT_BITS = "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"
@@ -80,6 +81,15 @@ def test_a_scatter_keeps_the_rows_that_it_does_not_touch(same_bits, how):
     pins = P(), P("x"), P("x")
     plan = same_bits(lambda t, i, u: getattr(t.at[i], how)(u), *args, pins=pins)
     assert kinds(plan) == ["all_reduce"]
+
+
+@pytest.mark.parametrize("how", ["set", "add", "max"])
+def test_one_update_to_a_table_that_was_just_split(same_bits, how):
+    def update(t, i, u):
+        return getattr(t.at[i], how)(u, mode="clip")
+
+    args = draw(15), np.array([1], "i4"), np.array([9], "f4")  # uneven, so it is split inside
+    same_bits(update, *args, out_shardings=P("x"), hardware=SHARDS_EAGERLY)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e5m2"])

@@ -217,6 +217,7 @@ CASES = {
     "batched lookup": (lambda t, i: t[jnp.arange(7), i], draw(7, 6), ROWS),
     "along an axis": (lambda t, i: jnp.take_along_axis(t, i[:, None], 1), draw(7, 6), ROWS),
     "scatter": (lambda t, i, u: t.at[i].set(u), X, ROWS[:5], draw(5, 8)),
+    "one update": (lambda t, i, u: t.at[i[1:2], 2:5].add(u), X, ROWS, draw(1, 3)),
     "batched scatter": (lambda t, i, u: t.at[jnp.arange(7), i].set(u), draw(7, 6), ROWS, V),
     "scatter-add": (lambda t, i, u: t.at[i].add(u), X, ROWS, draw(7, 8)),
     "clipped scatter": (lambda t, i, u: t.at[i].subtract(u, mode="clip"), V, ROWS, UNIT),
@@ -334,8 +335,6 @@ STAY_WHOLE = {
     "bit generator": "rng_bit_generator",
     "callback": "pure_callback",
 }
-# Without a kernel, XLA multiplies every row by every group, so one group's NaNs reach them all.
-SPREAD_NANS = {"ragged dot"}
 
 
 def graph_of(fn, args, mesh):
@@ -359,7 +358,7 @@ def test_rule(name, cpu_mesh):
 
     whole = {op.name for op in nodes if max(v.size for v in op.tensors) > 1 and not shards(op)}
     assert whole <= set(STAY_WHOLE.get(name, "").split())
-    layouts = sp.testing.check_rule(fn, *args, mesh=mesh, nans=name not in SPREAD_NANS)
+    layouts = sp.testing.check_rule(fn, *args, mesh=mesh)
     assert layouts > len({catalogue.of[op] for op in nodes if shards(op)})
 
 
@@ -388,8 +387,7 @@ def test_rules_that_move_narrow_types(name, dtype, cpu_mesh):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
 def test_rules_that_add_narrow_types(name, dtype, cpu_mesh):
     fn, *args = CASES[name]
-    options = {"mesh": cpu_mesh(x=4), "nans": name not in SPREAD_NANS}
-    assert sp.testing.check_rule(fn, *in_type(dtype, args), **options) > 1
+    assert sp.testing.check_rule(fn, *in_type(dtype, args), mesh=cpu_mesh(x=4)) > 1
 
 
 # In a process of its own, because other tests import Pallas and define primitives.

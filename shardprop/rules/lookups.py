@@ -123,24 +123,12 @@ def _scatter(op: Op) -> Rule:
         return shard.sizes.ordered(shard.axes(*(lookup.free if ranks else totalled)))
 
     def local(shard: Shard, table: Array, indices: Array, updates: Array) -> Array:
-        padded = [d for d in range(indices.ndim - 1) if shard.is_padded(1, d)]
-        changes: dict[str, Any] = {}
-        if padded or shard.axes(*lookup.picked):
-            indices, within, mine = lookup.localise(shard, indices)
-            mine = mine if op.params["mode"] == Mode.CLIP else mine & within
-            for dim in padded:
-                mine = shard.fill(mine, 1, dim, False)
-            indices = arrays.keep(mine[..., None], indices, max(table.shape))  # so it is dropped
-            changes = {
-                "mode": Mode.FILL_OR_DROP,
-                "unique_indices": False,
-                "indices_are_sorted": False,
-            }
         if not (axes := combined(shard)):
-            return shard.bind(table, indices, updates, **changes)
+            return _scatter_own(lookup, shard, table, indices, updates)
         if ranks:
-            return extreme_over(operation, shard.bind(table, indices, updates, **changes), axes)
-        mine = shard.bind(jnp.zeros_like(table), indices, updates, **changes)
+            mine = _scatter_own(lookup, shard, table, indices, updates)
+            return extreme_over(operation, mine, axes)
+        mine = _scatter_own(lookup, shard, jnp.zeros_like(table), indices, updates)
         total = lax.psum(mine.astype(jnp.promote_types(table.dtype, total_dtype)), axes)
         # Adding a zero would change -0.0, subnormals and NaNs in the rows that nothing updates.
         return lax.select(total == 0, table, (table + total).astype(table.dtype))
@@ -159,3 +147,28 @@ def _scatter(op: Op) -> Rule:
             if free in factors:
                 factors[name] = Factor(factors[free].places, exchanges=True)
     return Rule(factors, local, sends, work=Work.IN_PLACE, effort=4)
+
+
+def _scatter_own(
+    lookup: _Lookup, shard: Shard, table: Array, indices: Array, updates: Array
+) -> Array:
+    """Apply the updates that are real, and that fall within this shard."""
+    padded = [d for d in range(indices.ndim - 1) if shard.is_padded(1, d)]
+    if not padded and not shard.axes(*lookup.picked):
+        return shard.bind(table, indices, updates)
+    indices, within, mine = lookup.localise(shard, indices)
+    mine = mine if shard.params["mode"] == Mode.CLIP else mine & within
+    for dim in padded:
+        mine = shard.fill(mine, 1, dim, False)
+    changes = {"mode": Mode.FILL_OR_DROP, "unique_indices": False, "indices_are_sorted": False}
+    if mine.size > 1:
+        indices = arrays.keep(mine[..., None], indices, max(table.shape))  # so it is dropped
+        return shard.bind(table, indices, updates, **changes)
+    # XLA drops a lone update by writing back what it reads there. JAX 0.10 merges that read with
+    # the slice that made the shard, and then reads a neighbour's element. So stay within range.
+    starts = dict(zip(lookup.indexed, arrays.keep(mine[..., None], indices, 0).ravel()))
+    old = table
+    for dim, start in starts.items():
+        old = arrays.take(old, start, lookup.window[dim], dim)
+    new = shard.bind(old, jnp.zeros_like(indices), updates, **changes)
+    return arrays.put(table, lax.select(mine.reshape(()), new, old), starts)

@@ -183,7 +183,7 @@ class Count:
         waiting = sum(each.terms * (factor.fan_in if each.computed else 1) for each in operands)
         bits = max((each.bits for each in operands), default=0)
         result = Sum(waiting + bool(factor.places), computed=True, bits=bits)
-        if waiting:
+        if waiting and factor.terms is not Terms.OTHER:  # that may run in only one type
             return self._widened(value, result)
         # Even a single term may overflow a float16, where the whole sum does not.
         overflows = value.dtype == np.float16 and factor.terms is Terms.ADDED

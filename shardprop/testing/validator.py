@@ -1,4 +1,4 @@
-"""For tests of rules and of sharded code, on forced CPU devices."""
+"""Runs a rule in every layout that it allows, on operands that are as awkward as can be."""
 
 from __future__ import annotations
 
@@ -11,76 +11,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from shardprop import compat
 from shardprop.choices import Catalogue, Choice, Choices
 from shardprop.errors import ShardingError
 from shardprop.explain import short_dtype
 from shardprop.graph.build import End, build_graph
 from shardprop.graph.constants import is_zero
 from shardprop.graph.ir import Op
-from shardprop.graph.trace import trace
+from shardprop.graph.trace import equations, trace
 from shardprop.hardware import Cluster, hardware_for
 from shardprop.layout import Layout, axes_of, positions
 from shardprop.lower.emit import Emitter
-from shardprop.mesh import AnyMesh, cpu_mesh, force_cpu_devices, with_auto_axes
+from shardprop.mesh import AnyMesh, cpu_mesh, with_auto_axes
 from shardprop.optimise.menus import placements
 from shardprop.routes import arrays
 from shardprop.routes.route import Router
+from shardprop.rules import linalg
 from shardprop.rules.registry import RULES
 from shardprop.rules.vocabulary import Terms
 from shardprop.schedule import Task, schedule
 from shardprop.sums.count import is_float, partial_operands
-from shardprop.tensor import DistTensor
+from shardprop.testing.matches import assert_matches
 
 _BATCH = 24  # layouts in one compiled program
 
 
 # These only select, but have no linear form that would say so.
 _SELECTING = "constraint", "port", "scatter", "sort", "top_k"
-
-
-def assert_matches(
-    got: Any, want: Any, tolerance: float | None = None, bitwise: bool = False
-) -> None:
-    """Assert that every device's shard of every leaf of `got` is that part of `want`.
-
-    A missing reduction can leave the first device looking right. Floats may differ by `tolerance`
-    times the leaf's largest finite magnitude; by default, by what reordered sums can lose.
-    With `bitwise`, they may not differ at all, even in the sign of a zero or the bits of a NaN.
-    """
-    is_tensor = lambda x: isinstance(x, DistTensor)  # noqa: E731
-    (mine, tree), (theirs, expected) = (
-        jax.tree.flatten_with_path(x, is_tensor) for x in (got, want)
-    )
-    if str(tree) != str(expected):
-        raise AssertionError(f"The structure is {tree}, not {expected}.")
-    for (path, x), (_, y) in zip(mine, theirs):
-        x, name = x.full() if is_tensor(x) else jnp.asarray(x), jax.tree_util.keystr(path)
-        y = jnp.asarray(y)
-        if (x.shape, x.dtype) != (y.shape, y.dtype):
-            raise AssertionError(f"result{name} is {x.dtype}{x.shape}, not {y.dtype}{y.shape}.")
-        x, y = map(jax.random.key_data, (x, y)) if arrays.is_key(x.dtype) else (x, y)
-        whole, slack = np.asarray(y), 0.0
-        if inexact := jnp.issubdtype(x.dtype, np.inexact) and not bitwise:
-            whole = whole.astype(
-                np.result_type(np.float64, complex if whole.dtype.kind == "c" else float)
-            )
-            share = max(1e-4, 8 * float(jnp.finfo(x.dtype).eps)) if tolerance is None else tolerance
-            slack = share * (np.abs(whole[np.isfinite(whole)]).max(initial=0) or 1)
-        for shard in x.addressable_shards if x.size else ():
-            part, where = np.asarray(shard.data), f"result{name} on {shard.device}"
-            if inexact:
-                np.testing.assert_allclose(
-                    part.astype(whole.dtype), whole[shard.index], 0, slack, err_msg=where
-                )
-            else:
-                np.testing.assert_array_equal(_bits(part), _bits(whole[shard.index]), err_msg=where)
-
-
-def _bits(x: Any) -> Any:
-    if not jnp.issubdtype(x.dtype, np.inexact):
-        return x
-    return np.ascontiguousarray(x).view(f"uint{8 * min(x.dtype.itemsize, 8)}")
 
 
 def special_floats(dtype: Any) -> np.ndarray:
@@ -90,18 +46,13 @@ def special_floats(dtype: Any) -> np.ndarray:
 
 
 def check_rule(
-    fn: Callable[..., Any],
-    *args: Any,
-    mesh: AnyMesh | None = None,
-    tolerance: float | None = None,
-    nans: bool = True,
+    fn: Callable[..., Any], *args: Any, mesh: AnyMesh | None = None, tolerance: float | None = None
 ) -> int:
     """Run each operation of `fn` in every layout that its rule allows, against one device.
 
     So that nothing passes by luck, partial operands are split into unequal terms of both signs,
     padding is poisoned, and it runs again with signed zeros, subnormals and NaNs among the floats.
-    A function that only moves data must keep every bit. Turn `nans` off for one that does not say
-    where they spread to.
+    A function that only moves data must keep every bit.
 
     The default mesh is 2x2. Returns the number of layouts run, of which one shards nothing. Raises
     `AssertionError` for one that is wrong, and `ShardingError` for a primitive with no rule.
@@ -139,14 +90,7 @@ def check_rule(
         return jax.jit(each, in_shardings=everywhere)
 
     everywhere, one_device = jax.NamedSharding(mesh, jax.P()), jax.jit(fn)
-    samples = {"": args}
-    if not any(op.name == "while" for op in graph.body.regions()):  # it might never end
-        tiny = _with_special_floats(args, nans=False)
-        # Zeros may leave the function's domain, as in a singular matrix.
-        if _count_not_finite(one_device(*tiny)) <= _count_not_finite(one_device(*args)):
-            samples[", on signed zeros and subnormals"] = tiny
-        if nans:
-            samples[", on NaNs"] = _with_special_floats(args, nans=True)
+    samples = _samples(one_device, args, closed)
     wanted = {name: jax.tree.leaves(one_device(*sample)) for name, sample in samples.items()}
     moves = all(_only_moves(op, catalogue.of[op]) for op in graph.nodes)
     for start in range(0, len(trials), _BATCH):
@@ -164,6 +108,22 @@ def check_rule(
                         f"{what} differs from one device{name}.{failure}"
                     ) from None
     return len(trials)
+
+
+def _samples(fn: Callable[..., Any], args: Any, closed: Any) -> dict[str, Any]:
+    """The arguments to run on, by what an error says of them."""
+    samples, names = {"": args}, {eqn.primitive.name for eqn, _ in equations(closed)}
+    if "while" in names:  # on other arguments, it might never end
+        return samples
+    tiny = _with_special_floats(args, nans=False)
+    # Zeros may leave the function's domain, as in a singular matrix.
+    if _count_not_finite(fn(*tiny)) <= _count_not_finite(fn(*args)):
+        samples[", on signed zeros and subnormals"] = tiny
+    # Some routines multiply by zeros that others skip, so how far a NaN spreads is left open.
+    solves = any(RULES[name].__module__ == linalg.__name__ for name in names & RULES.keys())
+    if not solves and "ragged_dot_general" not in names:
+        samples[", on NaNs"] = _with_special_floats(args, nans=True)
+    return samples
 
 
 def _with_special_floats(args: Any, nans: bool) -> Any:
@@ -243,24 +203,3 @@ class _Hostile(Emitter):
                 real = positions(jnp.arange(x.shape[dim]), size, cuts, self.sizes, at) < size
                 x = arrays.keep(arrays.along(real, dim, x.shape), x, poison)
         return x
-
-
-def join_loopback_cluster(port: int, processes: int, process_id: int, devices: int = 1) -> None:
-    """Start `jax.distributed` among CPU processes of this machine, over gloo, on 127.0.0.1 alone.
-
-    Call it in each process before JAX computes anything. `devices` is each one's count.
-    """
-    jax.config.update("jax_platforms", "cpu")
-    force_cpu_devices(devices)
-    compat.bind_gloo_to_loopback()
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        coordinator_address=address,
-        coordinator_bind_address=address,
-        num_processes=processes,
-        process_id=process_id,
-        cluster_detection_method="deactivate",
-        initialization_timeout=60,
-        heartbeat_timeout_seconds=20,
-        shutdown_timeout_seconds=20,
-    )
