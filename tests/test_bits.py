@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
+from jax.experimental import io_callback
 
 import shardprop as sp
 from shardprop.graph.build import End, build_graph
@@ -13,7 +14,7 @@ from shardprop.layout import Sizes
 from shardprop.rules.registry import RULES
 from shardprop.testing import assert_matches
 from shardprop.testing.validator import special_floats
-from tests.helpers import SHARDS_EAGERLY, draw, kinds, run
+from tests.helpers import SHARDS_EAGERLY, draw, kinds, run, struct
 
 EIGHT_BITS = "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"
 
@@ -58,6 +59,26 @@ def test_reads_keep_every_bit(same_bits, name, dtype):
     assert plan.wire_bytes < 20_000  # the table stays where it is
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+def test_what_xla_moves_keeps_every_bit(same_bits, dtype):
+    def through_callbacks(x):
+        y, count = jax.pure_callback(lambda v: (v, np.int32(3)), (x, struct(dtype="int32")), x)
+        return io_callback(lambda v: v[0, 0], struct(dtype=dtype), y), y, count
+
+    def through_a_ref(x, rows):
+        ref = jax.new_ref(x)
+        return ref[rows], jax.ref.swap(ref, rows + 1, x[:2]), ref[...]
+
+    same_bits(through_callbacks, special(64, 8, dtype=dtype))
+    same_bits(through_a_ref, special(4096, 64, dtype=dtype), np.array([5, 4000], "i4"))
+
+
+def test_a_callback_that_returns_another_type_is_named(cpu_mesh):
+    wrong = sp.jit(lambda x: jax.pure_callback(np.int32, x, x), mesh=cpu_mesh(x=1))
+    with pytest.raises(Exception, match=r"is int32\[8\], but it was declared as float32\[8\]"):
+        wrong(draw(8)).block_until_ready()
+
+
 def test_a_read_keeps_what_is_packed_into_floats(same_bits):
     packed = np.random.default_rng(0).integers(-(2**31), 2**31, (4096, 8), "i4")
     packed[::2] |= 0x7F800000  # NaNs, quiet and signalling
@@ -72,6 +93,16 @@ def test_arithmetic_sees_the_sign_of_a_zero_that_was_read(same_bits):
 def test_reads_are_sent_as_predicted(cpu_mesh):
     table, rows = draw(4096, 64, dtype="bfloat16"), draw(512, dtype="int32", low=0, high=4096)
     run(lambda t, i: t[i], table, rows, mesh=cpu_mesh(x=8), in_shardings=(P("x"), P()))
+
+
+def test_adding_to_a_ref_keeps_the_rows_that_it_does_not_touch(same_bits):
+    def add(table, rows, updates):
+        ref = jax.new_ref(table)
+        jax.ref.addupdate(ref, rows, updates)
+        return ref[2:]
+
+    args = special(8, 8), np.arange(2**16, dtype="i4") % 2, np.ones((2**16, 8), "f4")
+    same_bits(add, *args, pins=(P(), P("x"), P("x")))
 
 
 @pytest.mark.parametrize("how", ["add", "subtract", "max", "min"])

@@ -168,7 +168,6 @@ def test_a_failed_save_leaves_the_old_file(plan, saved):
     assert saved.read_text() == "old" and list(saved.parent.iterdir()) == [saved]
 
 
-@pytest.mark.filterwarnings("ignore:The plan for")
 def test_a_version_1_file_opens_whole():
     """Every later release must pass this, with the file unchanged."""
     old = sp.Plan.load(Path(__file__).with_name("data") / "plan_v1.json")
@@ -184,5 +183,8 @@ def test_a_version_1_file_opens_whole():
         and old.to_html()
     )
     replayed = planned(plan=old, in_shardings=None)
-    assert replayed.plan(STATE, BATCH).in_shardings[0]["layers"][0]["up"].spec == P("data", "model")
+    # Release 0.1.0 put some sums off unsafely, so none of its decisions inside may be replayed.
+    with pytest.warns(UserWarning, match="planned again"), counting("") as counts:
+        shardings = replayed.plan(STATE, BATCH).in_shardings
+    assert counts["plans"] == 1 and shardings[0]["layers"][0]["up"].spec == P("data", "model")
     sp.testing.assert_matches(replayed(STATE, BATCH), jax.jit(step)(STATE, BATCH))

@@ -102,6 +102,16 @@ def test_wide_terms_lower_for_accelerators(name, platform):
     assert platform == "cuda" or "f64" not in text
 
 
+def test_wide_terms_under_outer_transformations(jit):
+    planned, rows = jit(TOTALS["scan"], P(None, "x")), charges(5000)
+    outer = (
+        jax.jit(planned)(rows),
+        jax.value_and_grad(planned)(rows)[0],
+        jax.vmap(planned)(rows[None]),
+    )
+    assert [each.item() for each in outer] == [rows.sum(dtype="f8")] * 3
+
+
 @pytest.mark.parametrize("trips", [40, 600])
 def test_large_totals_do_not_drift_either(jit, trips):
     rows = charges(trips, 4096, offset=30_000)

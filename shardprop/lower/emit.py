@@ -112,13 +112,14 @@ class Emitter:
         if task.fence or task.op.name == "barrier":
             return lax.optimization_barrier(operands)
         if not task.choice:
-            run = self.on_shards if manual else self.on_arrays
-            bodies = [partial(run, body) for body in task.bodies]
+            inside = self.on_shards if manual else self.on_arrays
+            bodies = [partial(inside, body) for body in task.bodies]
             return control.REGIONS[task.op.name](
                 task, bodies, operands, self.sizes if manual else None
             )
         if not manual:
-            results = bind(task.op, *map(self._pinned, operands, task.inputs))
+            run = task.choice.among.rule.outside or bind
+            results = run(task.op, *map(self._pinned, operands, task.inputs))
             results = results if task.op.primitive.multiple_results else [results]
             return list(map(self._pinned, results, task.outputs))
         return _on_shard(task, operands, self.platform)

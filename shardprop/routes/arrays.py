@@ -36,13 +36,25 @@ def on_bits(fn: Callable[..., Any], *operands: Array) -> Any:
 def on_words(add_up: Callable[[Array], Array], x: Array) -> Array:
     """Add up floats as integers, which is exact where all terms but one have no bit set. Adding
     them as floats would turn -0.0 and subnormals into 0.0. There may be one more dimension."""
+    return from_words(add_up(to_words(x)), x.dtype)
+
+
+def word_type(dtype: Any) -> Any:
+    """The integers in which a float, or each part of a complex one, is added up."""
+    size = jnp.finfo(dtype).dtype.itemsize
+    return np.dtype("uint8" if size == 2 else f"uint{8 * size}")  # NCCL has no uint16
+
+
+def to_words(x: Array) -> Array:
+    """An element that takes two words has them along a new last dimension."""
     if jnp.issubdtype(x.dtype, np.complexfloating):
-        parts = on_words(add_up, jnp.stack([x.real, x.imag], -1))
-        return lax.complex(parts[..., 0], parts[..., 1])
-    words = (
-        "uint8" if x.dtype.itemsize == 2 else f"uint{8 * x.dtype.itemsize}"
-    )  # NCCL has no uint16
-    return lax.bitcast_convert_type(add_up(lax.bitcast_convert_type(x, words)), x.dtype)
+        x = jnp.stack([x.real, x.imag], -1)
+    return lax.bitcast_convert_type(x, word_type(x.dtype))
+
+
+def from_words(words: Array, dtype: Any) -> Array:
+    x = lax.bitcast_convert_type(words, jnp.finfo(dtype).dtype)
+    return lax.complex(x[..., 0], x[..., 1]) if jnp.issubdtype(dtype, np.complexfloating) else x
 
 
 def pad(x: Array, dim: int, before: int, after: int) -> Array:

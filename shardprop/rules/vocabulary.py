@@ -84,6 +84,8 @@ class Rule:
         sends: the collectives that `local` launches.
         flops: of one shard's matrix products.
         effort: how many passes over its memory the operation is worth.
+        outside: for an operation that XLA partitions, computes it as `outside(op, *operands)` on
+            whole arrays. By default, the primitive itself.
     """
 
     factors: Mapping[Label, Factor] = field(default_factory=dict)
@@ -92,6 +94,7 @@ class Rule:
     flops: Callable[[Shard], float] | None = None
     work: Work = Work.KERNEL
     effort: float = 1.0
+    outside: Callable[..., Any] | None = None
 
     @staticmethod
     def einsum(op: Op, notation: str, summed: str = "", **options: Any) -> Rule:
