@@ -94,9 +94,7 @@ class Memory:
             elif work in (Work.VIEW, Work.FUSED) and _fuses(task, sources, readers, whole):
                 self._held |= dict.fromkeys(task.outputs, sources)
             else:
-                reuses = work in (Work.FUSED, Work.IN_PLACE) or (
-                    task.step and task.step.kind == "all_reduce"
-                )
+                reuses = work in (Work.FUSED, Work.IN_PLACE) or _reduces_in_place(task)
                 overwritten = [s for s in sources if reuses and s.bytes == task.outputs[0].bytes][
                     :1
                 ]
@@ -152,6 +150,12 @@ def _renames(task: Task) -> bool:
     return _work(task) is Work.VIEW and len(sizes) == 2 and sizes[0] == sizes[1]
 
 
+def _reduces_in_place(task: Task) -> bool:
+    """Terms that are wider, or that go as integers, are converted into a buffer of their own."""
+    reduces = task.step and task.step.kind == "all_reduce"
+    return bool(reduces and not task.inputs[0].bits and not task.inputs[0].read)
+
+
 def _readers(program: Program, placed: set[Copy]) -> tuple[dict[Copy, int], set[Copy]]:
     """How many tasks read each copy, and which copies something needs stored."""
     readers: dict[Copy, int] = {}
@@ -166,8 +170,7 @@ def _readers(program: Program, placed: set[Copy]) -> tuple[dict[Copy, int], set[
                 readers.get(task.outputs[0], 1),
                 task.inputs * (task.outputs[0] in whole),
             )
-        in_place = task.step and task.step.kind == "all_reduce" and not task.inputs[0].bits
-        if _renames(task) or in_place:
+        if _renames(task) or _reduces_in_place(task):
             placed.update(task.inputs * (task.outputs[0] in placed))
         whole.update(stored)
         for copy in dict.fromkeys(task.inputs):
