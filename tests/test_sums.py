@@ -49,7 +49,7 @@ def nested_total(rows):
             return total + part.sum(), None
         return lax.scan(level, total, part)[0], None
 
-    return level(0.0, rows.reshape(5, 10, 10, 10, 10, 8))[0]
+    return level(0.0, rows.reshape(50, 10, 10, 10, 8))[0]
 
 
 def total_in_a_branch(rows):
@@ -154,6 +154,17 @@ def test_a_body_at_rest_stays_at_rest(jit, moves):
 
     pressure = np.repeat([1500, 500], 2048).astype("f4") if moves else np.full(4096, 1000, "f4")
     assert jit(height, P("x"))(pressure) == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize(("depth", "reductions"), [(4, 1), (14, 2**13)])
+def test_a_sum_is_put_off_through_a_few_nested_loops(jit, depth, reductions):
+    def level(depth, total, x):
+        if not depth:
+            return total + x.sum()
+        return lax.fori_loop(0, 2, lambda i, total: level(depth - 1, total, x * i), total)
+
+    plan = jit(lambda x: level(depth, 0.0, x), P("x")).plan(struct(2**16))
+    assert [each.trips for each in plan.collectives] == [reductions]
 
 
 def test_a_carry_that_grows_is_never_partial(jit):

@@ -22,6 +22,7 @@ _FEW_TERMS_OTHERWISE = 16
 # float16, and a float64 has 29 more than a float32.
 _MOST_TERMS = {32: 1 << 12, 64: 1 << 28}
 _UNKNOWN_TRIPS = 1 << 20  # so many that only float64 will do
+_MOST_NESTED = 4  # loops that one sum is put off through; each counts its body about four times
 _SMALL = 1 << 14  # bytes; on every preset, sending them takes less than half a launch
 
 Factors = Mapping[Op, Sequence[Factor]]  # of each operation, those that make its results partial
@@ -103,6 +104,12 @@ def _starts_a_total(graph: Graph, use: Use) -> bool:
     adds = len(readers) == 1 and readers[0].name in ("add", "add_any", "sub")
     runs = bool(graph.regions[use.op].blocks[-1].trips)
     return adds and readers[0].outputs[0] is updated and runs
+
+
+def _nested_loops(op: Op) -> int:
+    """How many loops lie one within another here, with this one if it is a loop."""
+    inside = (_nested_loops(each) for block in op.blocks for each in block.ops if each.blocks)
+    return max(inside, default=0) + (op.name in ("scan", "while"))
 
 
 class Count:
@@ -220,9 +227,10 @@ class Count:
     def _region(self, region: Op) -> None:
         """Count a loop or a branch. Carries that cannot be partial drop out, until all can."""
         firsts: dict[Op, Sum] = {}
+        shallow = _nested_loops(region) <= _MOST_NESTED
         for port in region.ports:
             if is_carry(port) and port in self.factors:
-                if (first := self._operand(Use(port, 0))) is None:
+                if not shallow or (first := self._operand(Use(port, 0))) is None:
                     self._drop(port)
                 else:
                     firsts[port] = first
