@@ -101,9 +101,15 @@ def _starts_a_total(graph: Graph, use: Use) -> bool:
         return False
     inside, updated = use.op.outputs[:-1], use.op.inputs[1]
     readers = [each.op for value in inside for each in graph.uses.get(value, ())]
+    if len(readers) == 1 and _only_drops_weak_type(readers[0]):
+        readers = [each.op for each in graph.uses.get(readers[0].outputs[0], ())]
     adds = len(readers) == 1 and readers[0].name in ("add", "add_any", "sub")
     runs = bool(graph.regions[use.op].blocks[-1].trips)
     return adds and readers[0].outputs[0] is updated and runs
+
+
+def _only_drops_weak_type(op: Op) -> bool:
+    return op.name == "convert_element_type" and op.inputs[0].dtype == op.outputs[0].dtype
 
 
 def _nested_loops(op: Op) -> int:
