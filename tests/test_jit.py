@@ -310,6 +310,21 @@ def test_the_function_sees_explicit_types():
             sp.jit(lambda x: total_by_type(x) + (x.T @ x).sum())(split)
 
 
+def test_functions_of_scalars_under_explicit_and_auto_axes():
+    def fn(x, rows, split):
+        pooled = jax.lax.reduce_window(x, 1.0, jax.lax.mul, (1, 2), (1, 1), "SAME")
+        scattered = x.at[rows].max(1.0), x.at[rows].add(1.0), x.at[rows].apply(jnp.sin)
+        return jax.lax.reduce(x, 0.0, jnp.hypot, (1,)), pooled, scattered, 2 * split
+
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (AxisType.Explicit, AxisType.Auto))
+    run(fn, X, np.array([3, 1]), X, mesh=mesh, in_shardings=(P(), P(), P("data")))
+
+
+def test_an_empty_result_in_another_layout(cpu_mesh):
+    pins = {"in_shardings": P("y"), "out_shardings": P(None, None, ("y", "x"))}
+    assert sp.jit(lambda x: x, mesh=cpu_mesh(x=2, y=2), **pins)(draw(2, 7, 0)).shape == (2, 7, 0)
+
+
 def test_state_that_comes_back_with_explicit_types_keeps_its_plan():
     def advance(w, x):
         return w - jax.grad(lambda w: jnp.tanh(x @ w).mean())(w)

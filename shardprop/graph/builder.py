@@ -13,7 +13,7 @@ from jax.extend import core, source_info_util
 from shardprop import compat
 from shardprop.graph.ir import Block, Op, Value
 from shardprop.graph.origin import Origin
-from shardprop.graph.trace import trace
+from shardprop.graph.trace import trace, without_explicit_types
 from shardprop.layout import Sizes
 
 # Given an equation's operands, a rewrite returns its results, or None to keep it as it is.
@@ -115,6 +115,9 @@ class Builder:
         """Add an equation's own primitive, with any `params` changed."""
         outputs = [Value(var.aval) for var in eqn.outvars]
         name, params = eqn.primitive.name, eqn.params | params
+        key = "jaxpr" if name in ("reduce", "reduce_window") else "update_jaxpr"
+        if params.get(key) is not None and outputs[0].aval.sharding.mesh.explicit_axes:
+            params[key] = without_explicit_types(params[key])
         op = Op(name, inputs, outputs, params, self.origin, eqn.primitive)
         opaque = any(value.dtype is None for value in inputs + outputs)
         op.has_effects = opaque or bool(eqn.effects and compat.observable_effects(eqn))

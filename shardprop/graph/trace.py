@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,37 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], mesh: AbstractMesh) -> tu
     """A closed jaxpr and its results' pytree. Bare `PartitionSpec`s inside refer to `mesh`."""
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.make_jaxpr(fn, return_shape=True)(*args)
+
+
+def without_explicit_types(combiner: Any) -> Any:
+    """The function of scalars that a scatter or a reduction holds, with no mesh in its types. JAX
+    would lower Explicit ones to constraints, which a manual region refuses."""
+    jaxpr, _ = compat.open_jaxpr(combiner)
+    scalars = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
+    closed, _ = trace(partial(_evaluate, combiner), scalars, AbstractMesh((), ()))
+    return closed if isinstance(combiner, core.ClosedJaxpr) else compat.open_jaxpr(closed)[0]
+
+
+def _evaluate(closed: Any, *operands: Any) -> list[Any]:
+    """Unlike JAX's own interpreter, this does not go back to the mesh of the first trace."""
+    jaxpr, consts = compat.open_jaxpr(closed)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands]))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        primitive, inputs = eqn.primitive, read(eqn.invars)
+        if primitive.name == "reshard":
+            results = inputs
+        elif primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
+            results = _evaluate(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], *inputs)
+        else:
+            params = eqn.params | {k: None for k in ("sharding", "out_sharding") if k in eqn.params}
+            results = primitive.bind(*inputs, **primitive.get_bind_params(params))
+            results = results if primitive.multiple_results else [results]
+        values.update(zip(eqn.outvars, results))
+    return read(jaxpr.outvars)
 
 
 def equations(jaxpr: Any, times: int = 1) -> Iterator[tuple[Any, int]]:

@@ -45,6 +45,11 @@ class Emitter:
         # The user's stricter settings are for their own code, which has been traced already.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             results = self.on_arrays(program, *arguments)
+        # XLA's partitioner can crash on moving an empty array, so each is made afresh.
+        results = [
+            jnp.zeros(x.shape, x.dtype) if not copy.value.size and copy.value.itemsize else x
+            for x, copy in zip(results, program.results)
+        ]
         return [_with_weak_type(x, aval) for x, aval in zip(results, avals, strict=True)]
 
     def on_arrays(self, program: Program, *arguments: Any) -> list[Any]:
