@@ -321,8 +321,9 @@ def test_functions_of_scalars_under_explicit_and_auto_axes():
 
 
 def test_an_empty_result_in_another_layout(cpu_mesh):
-    pins = {"in_shardings": P("y"), "out_shardings": P(None, None, ("y", "x"))}
-    assert sp.jit(lambda x: x, mesh=cpu_mesh(x=2, y=2), **pins)(draw(2, 7, 0)).shape == (2, 7, 0)
+    pins = {"in_shardings": P("y"), "out_shardings": [P(None, None, ("y", "x")), P(("x", "y"))]}
+    got = sp.jit(lambda x: [x, x.T], mesh=cpu_mesh(x=2, y=2), **pins)(draw(2, 7, 0))
+    assert [x.shape for x in got] == [(2, 7, 0), (0, 7, 2)]
 
 
 def test_state_that_comes_back_with_explicit_types_keeps_its_plan():
