@@ -209,7 +209,8 @@ def assert_as_accurate(got, fn, args, seed=0):
     """Hold every device's error, against float64, to the size of one device's.
 
     One run may be lucky, and the order within a reduction is free. So one device's error is the
-    worst of several runs, on arguments that each differ from these in their last bits.
+    worst of several runs, on arguments that each differ from these in their last bits. One of them
+    is in float64, because a long sum can round such small changes away.
     """
 
     def floats(convert):
@@ -221,12 +222,14 @@ def assert_as_accurate(got, fn, args, seed=0):
 
     rng, one_device = np.random.default_rng(seed), jax.jit(fn)
     with jax.enable_x64(True):
-        exact = jax.tree.leaves(jax.jit(fn)(*floats(lambda x: x.astype("f8"))))
+        exactly = jax.jit(fn)
+        exact = jax.tree.leaves(exactly(*floats(lambda x: x.astype("f8"))))
+        moved = jax.tree.leaves(exactly(*floats(lambda x: nudged(x).astype("f8"))))
     runs = [
         jax.tree.leaves(one_device(*each)) for each in [args, *(floats(nudged) for _ in range(4))]
     ]
     leaves = jax.tree.leaves(got, lambda x: hasattr(x, "full"))
-    for mine, right, *theirs in zip(leaves, exact, *runs, strict=True):
+    for mine, right, *theirs in zip(leaves, exact, *runs, moved, strict=True):
         mine, right = mine.full() if hasattr(mine, "full") else mine, np.asarray(right)
         assert (mine.shape, mine.dtype) == (theirs[0].shape, theirs[0].dtype)
         errors = np.abs([np.asarray(each, "f8") - right for each in theirs]).max(0)

@@ -192,6 +192,14 @@ def test_brackets_are_not_opened(jit, fn):
     )
 
 
+def test_a_large_difference_does_not_swallow_what_follows(jit):
+    def fn(a, b):
+        return (a.sum(1) - jnp.flip(a, 1).sum(1)) + b.sum(1)
+
+    args = charges(8192, offset=30_000), np.full((8192, 8), 2**-20, "f4")
+    assert_matches(jit(fn, P(None, "x"))(*args), jax.jit(fn)(*args), bitwise=True)
+
+
 def convolve(x, y):
     return lax.conv(x[None, :, None], y[None, :, None], (1,), "VALID")
 

@@ -128,7 +128,7 @@ def _scatter(op: Op) -> Rule:
         if ranks:
             mine = _scatter_own(lookup, shard, table, indices, updates)
             return extreme_over(operation, mine, axes)
-        mine = _scatter_own(lookup, shard, jnp.zeros_like(table), indices, updates)
+        mine = _scatter_own(lookup, shard, jnp.zeros(table.shape, table.dtype), indices, updates)
         total = lax.psum(mine.astype(jnp.promote_types(table.dtype, total_dtype)), axes)
         # Adding a zero would change -0.0, subnormals and NaNs in the rows that nothing updates.
         return lax.select(total == 0, table, (table + total).astype(table.dtype))
@@ -170,5 +170,5 @@ def _scatter_own(
     old = table
     for dim, start in starts.items():
         old = arrays.take(old, start, lookup.window[dim], dim)
-    new = shard.bind(old, jnp.zeros_like(indices), updates, **changes)
+    new = shard.bind(old, jnp.zeros(indices.shape, indices.dtype), updates, **changes)
     return arrays.put(table, lax.select(mine.reshape(()), new, old), starts)

@@ -197,7 +197,8 @@ class Count:
         bits = max((each.bits for each in operands), default=0)
         result = Sum(waiting + bool(factor.places), computed=True, bits=bits)
         if waiting and factor.terms is not Terms.OTHER:  # that may run in only one type
-            return self._widened(value, result)
+            # A difference is where a program expects large values to cancel.
+            return self._widened(value, result, at_once=op.name == "sub")
         # Even a single term may overflow a float16, where the whole sum does not.
         overflows = value.dtype == np.float16 and factor.terms is Terms.ADDED
         return result._replace(bits=32) if overflows and value not in self.handed_over else result
@@ -209,8 +210,9 @@ class Count:
         mixes = merged.read and merged.computed and sum(each.terms > 0 for each in operands) > 1
         return None if mixes and is_float(value) and not self.final else merged
 
-    def _widened(self, value: Value, result: Sum) -> Sum | None:
-        """With a type that is wide enough for its terms, or None if there is none."""
+    def _widened(self, value: Value, result: Sum, at_once: bool = False) -> Sum | None:
+        """With a type that is wide enough for its terms, or None if there is none. `at_once`, not
+        even a few may stay in the value's own."""
         if not is_float(value):
             return result
         own = jnp.finfo(value.dtype)
@@ -222,7 +224,7 @@ class Count:
         ]
         if enough and is_small(value):
             bits = enough[-1]
-        elif result.terms <= _FEW_TERMS.get(own.dtype.name, _FEW_TERMS_OTHERWISE):
+        elif not at_once and result.terms <= _FEW_TERMS.get(own.dtype.name, _FEW_TERMS_OTHERWISE):
             bits = 0
         elif enough or self.final:
             bits = enough[0] if enough else widest
