@@ -209,8 +209,8 @@ def assert_as_accurate(got, fn, args, seed=0):
     """Hold every device's error, against float64, to the size of one device's.
 
     One run may be lucky, and the order within a reduction is free. So one device's error is the
-    worst of several runs, on arguments that each differ from these in their last bits. One of them
-    is in float64, because a long sum can round such small changes away.
+    worst of several runs, on arguments that each differ from these in their last bits. Another shifts
+    all of an argument one way, in float64, which shows what the worst order of a sum may lose.
     """
 
     def floats(convert):
@@ -220,11 +220,15 @@ def assert_as_accurate(got, fn, args, seed=0):
         change = rng.choice([-1, 0, 1], x.shape) * float(jnp.finfo(x.dtype).eps)
         return np.asarray(x.astype("f8") * (1 + change)).astype(x.dtype)
 
+    def shifted(x):
+        share = rng.uniform(-1, 1) * float(jnp.finfo(x.dtype).eps) / 8
+        return x.astype("f8") + share * np.abs(x.astype("f8"))
+
     rng, one_device = np.random.default_rng(seed), jax.jit(fn)
     with jax.enable_x64(True):
         exactly = jax.jit(fn)
         exact = jax.tree.leaves(exactly(*floats(lambda x: x.astype("f8"))))
-        moved = jax.tree.leaves(exactly(*floats(lambda x: nudged(x).astype("f8"))))
+        moved = jax.tree.leaves(exactly(*floats(shifted)))
     runs = [
         jax.tree.leaves(one_device(*each)) for each in [args, *(floats(nudged) for _ in range(4))]
     ]
