@@ -1,6 +1,7 @@
 """Random programs on hard values: those that only move data, and those that add up terms that
 cancel, over long loops and in narrow types."""
 
+import itertools
 import math
 from functools import partial
 
@@ -209,8 +210,8 @@ def assert_as_accurate(got, fn, args, seed=0):
     """Hold every device's error, against float64, to the size of one device's.
 
     One run may be lucky, and the order within a reduction is free. So one device's error is the
-    worst of several runs, on arguments that each differ from these in their last bits. Another shifts
-    all of an argument one way, in float64, which shows what the worst order of a sum may lose.
+    worst of several runs, on arguments that each differ from these in their last bits.
+    Another shifts all of an argument one way, in float64: any order of a sum may lose that much.
     """
 
     def floats(convert):
@@ -221,9 +222,10 @@ def assert_as_accurate(got, fn, args, seed=0):
         return np.asarray(x.astype("f8") * (1 + change)).astype(x.dtype)
 
     def shifted(x):
-        share = rng.uniform(-1, 1) * float(jnp.finfo(x.dtype).eps) / 8
+        share = next(shares) * float(jnp.finfo(x.dtype).eps) / 8
         return x.astype("f8") + share * np.abs(x.astype("f8"))
 
+    shares = itertools.cycle([1, -1, 0.5])  # unlike, so that a difference does not hide them
     rng, one_device = np.random.default_rng(seed), jax.jit(fn)
     with jax.enable_x64(True):
         exactly = jax.jit(fn)
