@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-import numpy as np
-
 from shardprop.hardware import Cluster
 from shardprop.pacing import pace
 from shardprop.rules.vocabulary import can_be_partial
 from shardprop.schedule import Copy, Program, Task
-from shardprop.sums.count import is_small
 
 _KINDS = "all_reduce", "all_gather", "reduce_scatter"
 _SMALL = 4  # launches: a collective that takes less time than so many is worth two more copies
@@ -39,7 +36,7 @@ def _batch(program: Program, cluster: Cluster) -> None:
         if task.step and _is_small(task, cluster):
             depth[task] += 1
             operand = task.inputs[0]
-            exact = operand.read and task.step.adds and not _can_go_in_halves(task)
+            exact = operand.read and task.step.adds
             key = depth[task], task.step.kind, task.step.axes, operand.dtype, exact
             members = open_batches.setdefault(key, [])
             if len(members) == _MOST_MEMBERS or sum(map(_bytes, members)) > _MOST_BYTES:
@@ -48,16 +45,6 @@ def _batch(program: Program, cluster: Cluster) -> None:
             batch_of[task].append(task)
     if any(len(batch) > 1 for batch in batch_of.values()):
         program.tasks = _ordered(program.tasks, needs, batch_of)
-    for task, batch in batch_of.items():
-        task.in_halves = _can_go_in_halves(task) and not all(t.inputs[0].read for t in batch)
-
-
-def _can_go_in_halves(task: Task) -> bool:
-    """Whether a read is so small that twice its bytes cost less than a launch of its own."""
-    operand, reduces = task.inputs[0], task.step and task.step.kind == "all_reduce"
-    return bool(
-        reduces and operand.read and operand.dtype == np.float32 and is_small(operand.value)
-    )
 
 
 def _bytes(task: Task) -> int:

@@ -63,7 +63,6 @@ class Task:
     cast: bool = False  # it only converts its operand to its result's type, on behalf of `op`
     after: Sequence[Copy] = ()  # what must be finished before it starts, though it reads none
     batched: bool = False  # its collective launches as one with that of the task before
-    in_halves: bool = False  # a read that shares a launch with sums: see `arrays.to_halves`
 
     @property
     def origin(self) -> Origin:

@@ -49,8 +49,7 @@ def tally(program: Program, cluster: Cluster) -> Tally:
         if task.step:
             copy, itemsize = task.inputs[0], task.inputs[0].itemsize
             on_cpu = cluster.hardware.platform == "cpu"
-            widened = on_cpu and task.step.adds and not copy.read and is_widened_on_cpu(copy.dtype)
-            if widened or task.in_halves:
+            if on_cpu and task.step.adds and not copy.read and is_widened_on_cpu(copy.dtype):
                 itemsize *= 2
             sends = task.step.sends(copy.value.shape, itemsize, cluster.sizes)
         elif task.choice:

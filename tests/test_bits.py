@@ -90,17 +90,6 @@ def test_arithmetic_sees_the_sign_of_a_zero_that_was_read(same_bits):
     same_bits(lambda y, i: (jnp.arctan2(y[7], -1.0), 1 / y[i], 1 / (2 * y[i])), zeros, np.int32(5))
 
 
-def test_a_small_read_shares_a_launch_with_a_sum(same_bits, cpu_mesh):
-    def fn(table, counts):
-        return table[7], counts.sum(0)
-
-    args, pins = (special(4096, 64), np.ones((4096, 64), "f4")), P("x")
-    plan = same_bits(fn, *args, pins=pins, out_shardings=P())
-    planned = sp.jit(fn, mesh=cpu_mesh(x=8), in_shardings=pins, out_shardings=P())
-    compiled = sp.audit(planned.lower(*args).compile())
-    assert (compiled.launches, compiled.wire_bytes) == (1, plan.wire_bytes)
-
-
 def test_reads_are_sent_as_predicted(cpu_mesh):
     table, rows = draw(4096, 64, dtype="bfloat16"), draw(512, dtype="int32", low=0, high=4096)
     run(lambda t, i: t[i], table, rows, mesh=cpu_mesh(x=8), in_shardings=(P("x"), P()))

@@ -182,7 +182,7 @@ def test_a_carry_that_grows_is_never_partial(jit):
         lambda a, b: (a.sum() - jnp.flip(a).sum()) + b.sum(),
         lambda a, b: (a - a.mean()).sum() * 0.1,
         lambda a, b: 1 / -(a - a.mean()).sum(),
-        lambda a, b: ((a - a.mean()) * 3e31).sum() * 1024,
+        lambda a, b: ((a - a.mean()) * 2.0**104).sum() * 1024,
     ],
 )
 def test_brackets_are_not_opened(jit, fn):

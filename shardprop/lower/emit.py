@@ -21,7 +21,6 @@ from shardprop.layout import Sizes
 from shardprop.lower import control
 from shardprop.lower.products import as_matrices
 from shardprop.lower.storage import store, stored_spec, unstore
-from shardprop.routes import arrays
 from shardprop.routes.run import run_step, run_together
 from shardprop.rules.shard import bind
 from shardprop.schedule import Copy, Program, Task
@@ -95,7 +94,9 @@ class Emitter:
             operands = [values[copy] for task in batch for copy in task.inputs]
             with batch[0].origin.restored(), _types_of(batch[0]):
                 if len(batch) > 1:
-                    results = self._together(batch, operands)
+                    moves = [(task.step, task.inputs[0].value.shape) for task in batch if task.step]
+                    moved = run_together(moves, self.sizes, operands, batch[0].inputs[0].read)
+                    results = [_cast(x, task.outputs[0]) for x, task in zip(moved, batch)]
                 else:
                     if after := [values[copy] for copy in batch[0].after]:
                         operands[-1], *after = lax.optimization_barrier([operands[-1], *after])
@@ -103,15 +104,6 @@ class Emitter:
                     results = self.task(batch[0], operands, manual)
             results = results if isinstance(results, list | tuple) else [results]
             values.update(zip([c for task in batch for c in task.outputs], results, strict=True))
-
-    def _together(self, batch: Sequence[Task], operands: list[Any]) -> list[Any]:
-        moves = [(task.step, task.inputs[0].value.shape) for task in batch if task.step]
-        sent = [arrays.to_halves(x) if task.in_halves else x for x, task in zip(operands, batch)]
-        moved = run_together(moves, self.sizes, sent, all(task.inputs[0].read for task in batch))
-        return [
-            arrays.from_halves(x) if task.in_halves else _cast(x, task.outputs[0])
-            for x, task in zip(moved, batch)
-        ]
 
     def task(self, task: Task, operands: list[Any], manual: bool) -> Any:
         if task.step:

@@ -57,16 +57,6 @@ def from_words(words: Array, dtype: Any) -> Array:
     return lax.complex(x[..., 0], x[..., 1]) if jnp.issubdtype(dtype, np.complexfloating) else x
 
 
-def to_halves(x: Array) -> Array:
-    """Each float32's bits as two whole numbers below 65,536, along a new last dimension. Those
-    are floats that adding zeros leaves as they are, so they can be reduced along with sums."""
-    return lax.bitcast_convert_type(x, np.uint16).astype(np.float32)
-
-
-def from_halves(halves: Array) -> Array:
-    return lax.bitcast_convert_type(halves.astype(np.uint16), np.float32)
-
-
 def pad(x: Array, dim: int, before: int, after: int) -> Array:
     """Add zeros along one dimension; a negative amount trims it."""
     if before <= 0 and after <= 0:

@@ -56,8 +56,6 @@ def run_together(
             if kind == "all_reduce"
             else arrays.on_bits(partial(lax.all_gather, axis_name=axes), flat)
         )
-    if kind == "all_reduce":
-        shapes = [x.shape for x in operands]
     if kind != "all_gather":
         parts = lax.split(flat, [math.prod(shape) for shape in shapes])
         return [part.reshape(shape) for part, shape in zip(parts, shapes)]
