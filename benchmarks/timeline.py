@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from shardprop import hlo
-from shardprop.hlo import Computation, Instruction
+from shardprop.report import hlo
+from shardprop.report.hlo import Computation, Instruction
 
 PRODUCTS = 620e12  # flops a second that large bf16 kernels sustain
 MEMORY, NVLINK, NETWORK = 2600e9, 350e9, 45e9  # bytes a second; a network card for each GPU

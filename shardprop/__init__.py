@@ -1,20 +1,20 @@
 """A sharding planner for JAX: `jax.jit`, with the cheapest layout of every value chosen for you."""
 
 from shardprop import ops, testing
-from shardprop.audit import audit
-from shardprop.best_mesh import best_mesh
+from shardprop.api.best_mesh import best_mesh
+from shardprop.api.jit import jit
+from shardprop.api.local import local
+from shardprop.api.pins import AUTO, by_path
 from shardprop.errors import MemoryLimitError, ShardingError
-from shardprop.hardware import Hardware
-from shardprop.infer import infer_backward, infer_forward
-from shardprop.jit import jit
-from shardprop.local import local
-from shardprop.mesh import cpu_mesh
-from shardprop.pins import AUTO, by_path
-from shardprop.plan import Plan
+from shardprop.hardware.presets import Hardware
+from shardprop.plan.data import Plan
+from shardprop.report.audit import audit
 from shardprop.rules.registry import register_rule
 from shardprop.rules.vocabulary import Factor, Place, Rule
-from shardprop.spec import TensorSpec, broadcast_shape, is_broadcastable, unbroadcast
-from shardprop.tensor import DistTensor, reshard, reshard_steps
+from shardprop.sharding.mesh import cpu_mesh
+from shardprop.tensor.dist_tensor import DistTensor, reshard, reshard_steps
+from shardprop.tensor.infer import infer_backward, infer_forward
+from shardprop.tensor.spec import TensorSpec, broadcast_shape, is_broadcastable, unbroadcast
 from shardprop.version import VERSION as __version__
 
 __all__ = [

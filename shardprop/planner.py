@@ -16,22 +16,22 @@ from absl import logging
 from rich.console import Console
 
 from shardprop import compat
-from shardprop.choices import Catalogue
 from shardprop.errors import MemoryLimitError, ShardingError
-from shardprop.explain import Explainer
-from shardprop.graph.build import End, build_graph
-from shardprop.graph.ir import Graph
-from shardprop.hardware import Cluster, Hardware
-from shardprop.layout import Pin, Sizes
+from shardprop.frontend.build import End, build_graph
+from shardprop.hardware.presets import Cluster, Hardware
+from shardprop.ir.graph import Graph
 from shardprop.lower.emit import Emitter
-from shardprop.mesh import AnyMesh, with_auto_axes
-from shardprop.optimise.fit import Optimiser, Outcome
-from shardprop.plan import Plan
-from shardprop.record import Recorder, versions
-from shardprop.replay import check_boundary, replay
-from shardprop.routes.route import Router
+from shardprop.plan.data import Plan
+from shardprop.plan.explain import Explainer
+from shardprop.plan.record import Recorder, versions
+from shardprop.plan.replay import check_boundary, replay
+from shardprop.resharding.resharder import Router
 from shardprop.rules.registry import RULES
-from shardprop.tensor import layout_on
+from shardprop.search.fit import Optimiser, Outcome
+from shardprop.sharding.layout import Pin, Sizes
+from shardprop.sharding.mesh import AnyMesh, with_auto_axes
+from shardprop.strategies.table import Catalogue
+from shardprop.tensor.dist_tensor import layout_on
 from shardprop.units import show_bytes
 
 MOST_NODES = 1_000_000

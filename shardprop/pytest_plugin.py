@@ -10,7 +10,7 @@ from collections.abc import Callable
 import pytest
 from jax.sharding import Mesh
 
-from shardprop import mesh
+from shardprop.sharding import mesh
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -29,6 +29,6 @@ def wide_terminal(monkeypatch):
 @pytest.fixture(autouse=True)
 def forget_plans():
     """Tests share functions, and would otherwise find each other's plans."""
-    from shardprop import cache
+    from shardprop.api import cache
 
     cache._shared.clear()

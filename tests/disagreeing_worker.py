@@ -11,7 +11,7 @@ from jax import P
 from jax.experimental import pallas as pl
 
 import shardprop as sp
-from shardprop import executable
+from shardprop.api import executable
 from tests.helpers import struct
 
 port, me = (int(argument.partition("=")[2]) for argument in sys.argv[1:])

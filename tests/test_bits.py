@@ -8,10 +8,10 @@ from jax import P, lax
 from jax.experimental import io_callback
 
 import shardprop as sp
-from shardprop.graph.build import End, build_graph
-from shardprop.graph.constants import known
-from shardprop.layout import Sizes
+from shardprop.frontend.build import End, build_graph
+from shardprop.ir.constants import known
 from shardprop.rules.registry import RULES
+from shardprop.sharding.layout import Sizes
 from shardprop.testing import assert_matches
 from shardprop.testing.validator import special_floats
 from tests.helpers import SHARDS_EAGERLY, draw, kinds, run, struct

@@ -11,9 +11,10 @@ import pytest
 
 import shardprop as sp
 from benchmarks.workloads import models
-from shardprop import pacing, planner
-from shardprop.optimise import problem
-from shardprop.routes import route
+from shardprop import planner
+from shardprop.resharding import resharder as route
+from shardprop.schedule import deadlines as pacing
+from shardprop.search import problem
 
 SLOW_GPU = dataclasses.replace(
     sp.Hardware.preset("h100"), flops=1e10, link_bandwidth=1e8, latency=1e-9

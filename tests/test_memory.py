@@ -10,7 +10,7 @@ from jax import P, lax
 from jax.sharding import AbstractMesh
 
 import shardprop as sp
-from shardprop import executable
+from shardprop.api import executable
 from tests.helpers import counting, draw, struct
 
 LAYERS, BATCH = [draw(6, 256, 256, seed=seed) / 16 for seed in range(3)], draw(2048, 256)

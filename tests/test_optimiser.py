@@ -15,8 +15,9 @@ from scipy import optimize, sparse
 import shardprop as sp
 from benchmarks.workloads import models
 from shardprop import planner
-from shardprop.optimise import eliminate, problem, search
-from shardprop.optimise.menus import Move
+from shardprop.search import descent as search
+from shardprop.search import eliminate, problem
+from shardprop.search.candidates import Move
 from tests.helpers import kinds, python, struct
 
 

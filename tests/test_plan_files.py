@@ -12,7 +12,7 @@ import pytest
 from jax import P
 
 import shardprop as sp
-from shardprop import record
+from shardprop.plan import record
 from tests import planned as module
 from tests.helpers import SHARDS_EAGERLY, counting, struct
 from tests.planned import BATCH, STATE, planned, step

@@ -10,12 +10,12 @@ import pytest
 from jax import lax, random
 
 import shardprop as sp
-from shardprop.choices import Catalogue, Claim
-from shardprop.graph.build import REWRITES, End, build_graph
-from shardprop.graph.trace import trace
-from shardprop.layout import Sizes
-from shardprop.rules.excuses import EXCUSED
+from shardprop.frontend.build import REWRITES, End, build_graph
+from shardprop.frontend.trace import trace
 from shardprop.rules.registry import RULES
+from shardprop.rules.unsupported import EXCUSED
+from shardprop.sharding.layout import Sizes
+from shardprop.strategies.table import Catalogue, Claim
 from tests.helpers import draw, python
 
 X, V, CUBE = draw(6, 8), draw(7), draw(4, 6, 5)

@@ -8,11 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from shardprop.layout import Sizes
+from shardprop.cost.timeline import lockstep_axes
 from shardprop.rules.reductions import extreme_over
 from shardprop.rules.shard import Shard
-from shardprop.schedule import Program, Task
-from shardprop.tally import lockstep_axes
+from shardprop.schedule.build import Program, Task
+from shardprop.sharding.layout import Sizes
 
 Body = Callable[..., list[Any]]
 

@@ -15,15 +15,15 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from shardprop import compat
-from shardprop.graph.constants import is_zero
-from shardprop.graph.ir import Op
-from shardprop.layout import Sizes
+from shardprop.ir.constants import is_zero
+from shardprop.ir.graph import Op
 from shardprop.lower import control
 from shardprop.lower.products import as_matrices
-from shardprop.lower.storage import store, stored_spec, unstore
-from shardprop.routes.run import run_step, run_together
+from shardprop.resharding.run import run_step, run_together
 from shardprop.rules.shard import bind
-from shardprop.schedule import Copy, Program, Task
+from shardprop.schedule.build import Copy, Program, Task
+from shardprop.sharding.layout import Sizes
+from shardprop.sharding.storage import store, stored_spec, unstore
 
 
 class _Values(dict[Copy, Any]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from shardprop.errors import ShardingError
-from shardprop.plan import Collective, Held, Plan
+from shardprop.plan.data import Collective, Held, Plan
 from shardprop.report.groups import collective_groups
 from shardprop.units import parse_bytes, show_bytes
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from shardprop.errors import ShardingError
-from shardprop.plan import Plan, Tensor
+from shardprop.plan.data import Plan, Tensor
 from shardprop.report.groups import short_source
 from shardprop.units import show_bytes, show_flops, show_seconds
 

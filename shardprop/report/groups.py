@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shardprop.plan import Collective, Held, Plan, Tensor
+from shardprop.plan.data import Collective, Held, Plan, Tensor
 from shardprop.units import show_bytes, show_flops, show_seconds
 
 _LARGE_SHARE = 0.02  # of the peak

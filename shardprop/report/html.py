@@ -10,9 +10,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from shardprop.plan import Plan, Tensor
+from shardprop.plan.data import Plan, Tensor
+from shardprop.plan.file import as_json, write_atomically
 from shardprop.report import groups
-from shardprop.report.file import as_json, write_atomically
 from shardprop.units import show_bytes, show_seconds
 
 _CONTEXT = 2  # lines shown around each one that has operations

@@ -10,7 +10,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from shardprop.plan import Plan
+from shardprop.plan.data import Plan
 from shardprop.report import groups
 from shardprop.report.groups import short_source
 from shardprop.units import show_bytes, show_seconds

@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from shardprop.graph.constants import scale_of
-from shardprop.graph.ir import Op
+from shardprop.ir.constants import scale_of
+from shardprop.ir.graph import Op
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Rule, Terms, Work, label, linear

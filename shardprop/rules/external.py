@@ -11,10 +11,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core.primitives import get_p
 
-from shardprop.graph.ir import Op
-from shardprop.graph.trace import equations
-from shardprop.hardware import Send
-from shardprop.routes import arrays
+from shardprop.frontend.trace import equations
+from shardprop.hardware.presets import Send
+from shardprop.ir.graph import Op
+from shardprop.resharding import arrays
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard, bind
 from shardprop.rules.vocabulary import Factor, Rule, factors_of, label

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array, lax
 
-from shardprop.hardware import Send
-from shardprop.layout import Shape, axes_of
-from shardprop.routes import arrays
-from shardprop.routes.exchange import Exchange, Piece, fetch
-from shardprop.routes.run_exchange import run_exchange
+from shardprop.hardware.presets import Send
+from shardprop.resharding import arrays
+from shardprop.resharding.exchange import Exchange, Piece, fetch
+from shardprop.resharding.run_exchange import run_exchange
 from shardprop.rules.shard import Shard
+from shardprop.sharding.layout import Shape, axes_of
 
 
 class Reach(NamedTuple):

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from shardprop.graph.ir import Op
-from shardprop.hardware import Send
-from shardprop.routes import arrays
-from shardprop.routes.exchange import Exchange, Piece, fetch
-from shardprop.routes.run_exchange import run_exchange
+from shardprop.hardware.presets import Send
+from shardprop.ir.graph import Op
+from shardprop.resharding import arrays
+from shardprop.resharding.exchange import Exchange, Piece, fetch
+from shardprop.resharding.run_exchange import run_exchange
 from shardprop.rules.halos import Halos, Reach, exchange_sends
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from shardprop.graph.ir import Op
-from shardprop.graph.lookups import window_shape
-from shardprop.hardware import Send
-from shardprop.routes import arrays
+from shardprop.frontend.lookups import window_shape
+from shardprop.hardware.presets import Send
+from shardprop.ir.graph import Op
+from shardprop.resharding import arrays
 from shardprop.rules.reductions import extreme_over, has_extreme_over
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard

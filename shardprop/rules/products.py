@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from shardprop.graph.ir import Op
-from shardprop.routes import arrays
+from shardprop.ir.graph import Op
+from shardprop.resharding import arrays
 from shardprop.rules.halos import Halos, Reach
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from shardprop import compat
-from shardprop.graph.ir import Op
-from shardprop.routes import arrays
+from shardprop.ir.graph import Op
+from shardprop.resharding import arrays
 from shardprop.rules.elementwise import aligned
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard

@@ -13,10 +13,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from shardprop.graph.ir import Op
-from shardprop.hardware import Send
-from shardprop.layout import Axes
-from shardprop.routes import arrays
+from shardprop.hardware.presets import Send
+from shardprop.ir.graph import Op
+from shardprop.resharding import arrays
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import (
@@ -30,6 +29,7 @@ from shardprop.rules.vocabulary import (
     results,
     summed,
 )
+from shardprop.sharding.layout import Axes
 
 
 def identity(operation: str, dtype: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardprop.errors import ShardingError
-from shardprop.graph.ir import Op
+from shardprop.ir.graph import Op
 from shardprop.rules.vocabulary import Rule
 
 RuleMaker = Callable[[Op], Rule]

@@ -8,12 +8,12 @@ from typing import Any
 
 from jax import lax
 
-from shardprop.graph.ir import Op
-from shardprop.layout import Shape
-from shardprop.routes import arrays
+from shardprop.ir.graph import Op
+from shardprop.resharding import arrays
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Place, Rule, Work, label, linear
+from shardprop.sharding.layout import Shape
 
 
 @rule("transpose")

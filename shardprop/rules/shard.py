@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
-from shardprop.graph.ir import Op
-from shardprop.hardware import Send
-from shardprop.layout import Axes, Layout, Sizes, axes_of, positions
-from shardprop.routes import arrays
+from shardprop.hardware.presets import Send
+from shardprop.ir.graph import Op
+from shardprop.resharding import arrays
 from shardprop.rules.vocabulary import Label
+from shardprop.sharding.layout import Axes, Layout, Sizes, axes_of, positions
 
 
 class Shard:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from shardprop.graph.build import REWRITES
-from shardprop.rules.excuses import EXCUSED
+from shardprop.frontend.build import REWRITES
 from shardprop.rules.registry import RULES
+from shardprop.rules.unsupported import EXCUSED
 
 _INTRODUCTION = """# Primitives
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardprop.errors import ShardingError
-from shardprop.graph.ir import Op
-from shardprop.hardware import Send
+from shardprop.hardware.presets import Send
+from shardprop.ir.graph import Op
 
 if TYPE_CHECKING:
     from shardprop.rules.shard import Shard

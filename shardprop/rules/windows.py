@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from shardprop import compat
-from shardprop.graph.constants import scalar_bits
-from shardprop.graph.ir import Op
-from shardprop.hardware import Send
-from shardprop.routes import arrays
+from shardprop.hardware.presets import Send
+from shardprop.ir.constants import scalar_bits
+from shardprop.ir.graph import Op
+from shardprop.resharding import arrays
 from shardprop.rules.halos import Halos, Reach
 from shardprop.rules.reductions import identity
 from shardprop.rules.registry import rule

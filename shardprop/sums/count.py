@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from shardprop.graph.constants import is_zero
-from shardprop.graph.ir import Block, Graph, Op, Use, Value
+from shardprop.ir.constants import is_zero
+from shardprop.ir.graph import Block, Graph, Op, Use, Value
 from shardprop.rules.vocabulary import Factor, Terms
 
 # How many terms a float may add up in its own type. At worst, n terms have about n / 2 times the

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from shardprop.choices import Choice
-from shardprop.graph.ir import Graph, Op, Value
+from shardprop.ir.graph import Graph, Op, Value
+from shardprop.strategies.table import Choice
 from shardprop.sums.count import Count, is_float
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from shardprop.choices import Catalogue, Choices
-from shardprop.graph.constants import is_zero
-from shardprop.graph.ir import Graph, Op
+from shardprop.ir.constants import is_zero
+from shardprop.ir.graph import Graph, Op
 from shardprop.rules.vocabulary import Factor, Terms
+from shardprop.strategies.table import Catalogue, Choices
 from shardprop.sums.count import (
     Count,
     Factors,

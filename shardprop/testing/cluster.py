@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 
 from shardprop import compat
-from shardprop.mesh import force_cpu_devices
+from shardprop.sharding.mesh import force_cpu_devices
 
 
 def join_loopback_cluster(port: int, processes: int, process_id: int, devices: int = 1) -> None:

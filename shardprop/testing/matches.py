@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shardprop.routes import arrays
-from shardprop.tensor import DistTensor
+from shardprop.resharding import arrays
+from shardprop.tensor.dist_tensor import DistTensor
 
 
 def assert_matches(

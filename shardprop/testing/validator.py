@@ -11,24 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from shardprop.choices import Catalogue, Choice, Choices
 from shardprop.errors import ShardingError
-from shardprop.explain import short_dtype
-from shardprop.graph.build import End, build_graph
-from shardprop.graph.constants import is_zero
-from shardprop.graph.ir import Op
-from shardprop.graph.trace import equations, trace
-from shardprop.hardware import Cluster, hardware_for
-from shardprop.layout import Layout, axes_of, positions
+from shardprop.frontend.build import End, build_graph
+from shardprop.frontend.trace import equations, trace
+from shardprop.hardware.presets import Cluster, hardware_for
+from shardprop.ir.constants import is_zero
+from shardprop.ir.graph import Op
 from shardprop.lower.emit import Emitter
-from shardprop.mesh import AnyMesh, cpu_mesh, with_auto_axes
-from shardprop.optimise.menus import placements
-from shardprop.routes import arrays
-from shardprop.routes.route import Router
+from shardprop.plan.explain import short_dtype
+from shardprop.resharding import arrays
+from shardprop.resharding.resharder import Router
 from shardprop.rules import linalg
 from shardprop.rules.registry import RULES
 from shardprop.rules.vocabulary import Terms
-from shardprop.schedule import Task, schedule
+from shardprop.schedule.build import Task, schedule
+from shardprop.search.candidates import placements
+from shardprop.sharding.layout import Layout, axes_of, positions
+from shardprop.sharding.mesh import AnyMesh, cpu_mesh, with_auto_axes
+from shardprop.strategies.table import Catalogue, Choice, Choices
 from shardprop.sums.count import is_float, partial_operands
 from shardprop.testing.matches import assert_matches
 

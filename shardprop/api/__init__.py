@@ -1,0 +1,1 @@
+"""`sp.jit` and `sp.local`: options, tracing, dispatch, and agreement between hosts."""

@@ -1,0 +1,106 @@
+"""Where a plan's arguments and results lie, and getting a call's arguments there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardprop.frontend.build import End
+from shardprop.ir.graph import Op, Value
+from shardprop.sharding.layout import Layout
+from shardprop.sharding.mesh import AnyMesh
+from shardprop.sharding.storage import stored_shape, stored_spec, unstore
+from shardprop.tensor.dist_tensor import DistTensor, reshard
+from shardprop.tensor.spec import TensorSpec
+
+
+class Slot(NamedTuple):
+    """An argument or a result. Only a DistTensor has a `spec`, and a Ref has no `sharding`."""
+
+    path: str
+    value: Value
+    layout: Layout
+    sharding: Any
+    spec: TensorSpec | None
+
+    @staticmethod
+    def of(end: End, port: Op, chosen: Layout, kind: str | None, mesh: AnyMesh) -> Slot:
+        value, layout = port.tensors[0], chosen
+        if port.pins:  # a pin may name axes of one device, which the planner ignores
+            pinned, open_dims = port.pins[0]
+            dims = [chosen.dims[d] if d in open_dims else c for d, c in enumerate(pinned.dims)]
+            layout = Layout(tuple(dims), pinned.partial)
+        sharding = NamedSharding(mesh, stored_spec(layout), memory_kind=kind)
+        spec = TensorSpec.of(value.shape, value.dtype, mesh, layout) if end.distributed else None
+        return Slot(end.path, value, layout, None if value.opaque else sharding, spec)
+
+    def holds(self, leaf: Any, is_state: bool) -> bool:
+        """Whether `jax.jit` can be given the leaf as it is. It moves those on the host itself, but
+        state is moved first, so that one compilation serves the first call and the later ones."""
+        wanted = self.sharding
+        if self.spec:
+            return leaf.spec == self.spec and getattr(leaf.data(), "sharding", None) == wanted
+        if wanted is None:
+            return True
+        if isinstance(leaf, jax.Array) and leaf.committed:
+            on_mesh = getattr(leaf.sharding, "mesh", None) == wanted.mesh
+            return on_mesh and leaf.sharding.is_equivalent_to(wanted, leaf.ndim)
+        return not is_state and (wanted.is_fully_addressable or wanted.is_fully_replicated)
+
+    def stand_in(self, weak_type: bool) -> Any:
+        """The shape of a leaf that lies here."""
+        shape, spec = self.value.shape, self.spec
+        shape = stored_shape(shape, spec.layout, spec.sizes) if spec else shape
+        options = {"sharding": self.sharding, "weak_type": weak_type}
+        return self.wrap(jax.ShapeDtypeStruct(shape, self.value.dtype, **options))
+
+    def unwrap(self, leaf: Any) -> Any:
+        """The array that the program takes. It has an empty value whole, without padding, and a
+        sum of one term as a plain value."""
+        if not (spec := self.spec):
+            return leaf
+        if not leaf.size:
+            return jnp.zeros(leaf.shape, leaf.dtype)
+        one_term = spec.sizes.count(spec.layout.partial) == 1
+        return unstore(leaf.storage, spec.layout) if one_term else leaf.storage
+
+    def stored(self, x: Any) -> Any:
+        """The array that holds the program's result."""
+        if not (spec := self.spec):
+            return x
+        shape = stored_shape(spec.shape, spec.layout, spec.sizes)
+        return x.reshape(shape) if x.size else jnp.zeros(shape, x.dtype)
+
+    def wrap(self, stored: Any) -> Any:
+        return DistTensor.tree_unflatten(self.spec, [stored]) if self.spec else stored
+
+
+def place(leaves: Sequence[Any], slots: Sequence[Slot], which: Collection[int]) -> list[Any]:
+    """The leaves, with those at these indices moved to their slots."""
+    plain = [index for index in which if not slots[index].spec]
+    arrays = jax.device_put([leaves[i] for i in plain], [slots[i].sharding for i in plain])
+    tensors = {i: reshard(leaves[i], spec) for i in which if (spec := slots[i].spec)}
+    moved = dict(zip(plain, arrays)) | tensors
+    return [moved.get(index, leaf) for index, leaf in enumerate(leaves)]
+
+
+def with_explicit_types(
+    run: Callable[..., Any], mesh: AnyMesh, results: Sequence[PartitionSpec]
+) -> Callable[..., Any]:
+    """Run with Auto axes, on values whose types carry Explicit ones."""
+
+    def explicit(entry: Any) -> Any:
+        return tuple(axis for axis in jax.tree.leaves(entry) if axis in mesh.explicit_axes) or None
+
+    specs = [PartitionSpec(*map(explicit, spec)) for spec in results]
+
+    def typed(*operands: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            untyped = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)
+            return untyped(*operands)
+
+    return typed

@@ -1,0 +1,201 @@
+"""A planned function behind `jax.jit`: calling it, and the checks before it first runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from shardprop import compat
+from shardprop.api import hosts
+from shardprop.api.boundary import Slot, place, with_explicit_types
+from shardprop.api.pins import is_tensor
+from shardprop.api.traced import Traced, type_of
+from shardprop.errors import MemoryLimitError, ShardingError
+from shardprop.frontend.build import End
+from shardprop.ir.digest import digest
+from shardprop.ir.fingerprint import short_hash
+from shardprop.ir.graph import Op
+from shardprop.plan.data import Plan
+from shardprop.planner import MARGIN, Planned
+from shardprop.report.audit import peak_bytes
+from shardprop.units import show_bytes
+
+_MOST_REPLANS = 4
+
+
+class OtherSignature(Exception):
+    """Raised while tracing, so before anything runs, by a call that the plan is not for."""
+
+
+class Executable:
+    def __init__(self, traced: Traced, leaves: Sequence[Any]) -> None:
+        self.traced, self.mesh, self.context = traced, traced.mesh, compat.trace_context()
+        self.inherited, self.memories = traced.inherited(leaves), traced.memories(leaves)
+        self.ready = False  # whether it has passed the checks before a first run
+        self._adopt(Planned(traced.request(leaves)))
+
+    def _adopt(self, planned: Planned) -> None:
+        traced, request, graph = self.traced, planned.request, planned.graph
+        self.planned, recorder = planned, planned.recorder()
+
+        def slot(end: End, port: Op, memory: str | None) -> Slot:
+            return Slot.of(end, port, planned.outcome.chosen[port].layouts[0], memory, self.mesh)
+
+        self.ins = list(map(slot, request.arguments, graph.arguments, self.memories))
+        self.outs = list(map(slot, request.results, graph.results, traced.result_memories()))
+        self.plan = Plan(
+            function=request.name,
+            memory_limit=request.limit,
+            arguments=[recorder.tensor(each.path, each.value, each.layout) for each in self.ins],
+            results=[recorder.tensor(each.path, each.value, each.layout) for each in self.outs],
+            in_shardings=traced.in_tree.unflatten(each.sharding for each in self.ins),
+            out_shardings=traced.out_tree.unflatten(each.sharding for each in self.outs),
+            **recorder.figures(),
+        )
+        options = {"in_shardings": self.plan.in_shardings, "donate_argnums": traced.donations}
+        self.call = self._jit(self._body, **options)
+
+    def _jit(self, body: Callable[..., Any], **options: Any) -> Any:
+        named = functools.partial(body)  # a new object, so that JAX's caches do not see an old plan
+        named.__name__ = self.traced.name  # type: ignore[attr-defined]
+        options |= self.traced.options.for_jax
+        return jax.jit(named, out_shardings=self.plan.out_shardings, **options)
+
+    def _body(self, *args: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args, is_tensor)
+        specs = [leaf.spec if is_tensor(leaf) else None for leaf in leaves]
+        expected = self.traced.in_tree, self.traced.types, [slot.spec for slot in self.ins]
+        if (
+            tree,
+            [*map(type_of, leaves)],
+            specs,
+        ) != expected or compat.trace_context() != self.context:
+            raise OtherSignature
+        run: Callable[..., Any] = self._run_planned
+        if self.mesh.explicit_axes:
+            run = with_explicit_types(run, self.mesh, [slot.sharding.spec for slot in self.outs])
+        return self.traced.out_tree.unflatten(map(Slot.wrap, self.outs, run(*leaves)))
+
+    def _run_planned(self, *leaves: Any) -> list[Any]:
+        results = self.planned.run(*map(Slot.unwrap, self.ins, leaves))
+        return list(map(Slot.stored, self.outs, results))
+
+    def serves(self, leaves: Sequence[Any]) -> bool:
+        """Whether the plan is the one for these arguments, or one that they are laid out for."""
+        if self.traced.memories(leaves) != self.memories:
+            return False
+        for now, then, slot in zip(self.traced.inherited(leaves), self.inherited, self.ins):
+            shape, sizes = slot.value.shape, self.plan.mesh
+            if now is None and then is not None:
+                return False
+            if now and now.effective(shape, sizes) != slot.layout.effective(shape, sizes):
+                return False
+        return True
+
+    def misplaced(self, leaves: Sequence[Any]) -> list[int]:
+        """The arguments to move before the call."""
+        state = {*self.planned.request.ties.values(), *self.traced.donated}
+        return [i for i, slot in enumerate(self.ins) if not slot.holds(leaves[i], i in state)]
+
+    def run(self, leaves: Sequence[Any], misplaced: Sequence[int]) -> Any:
+        return self.call(*self.traced.in_tree.unflatten(place(leaves, self.ins, misplaced)))
+
+    def _stand_ins(self, leaves: Sequence[Any], placed: Collection[int]) -> Any:
+        """The arguments, as they will be once those at these indices are `placed`."""
+        return self.traced.in_tree.unflatten(
+            slot.stand_in(weak_type=kind[2]) if slot.sharding and index in placed else leaf
+            for index, (leaf, slot, kind) in enumerate(zip(leaves, self.ins, self.traced.types))
+        )
+
+    def trace(self, leaves: Sequence[Any]) -> jax.stages.Traced:
+        """The planned program, taking its arguments as the user's call passes them."""
+        args, keywords = self._stand_ins(leaves, range(len(leaves))), self.traced.form.keywords
+        if not keywords:
+            return self.call.trace(*args)
+        # `in_shardings` forbids keywords, so here the stand-ins alone carry the layouts.
+        count, donated = len(args) - len(keywords), self.traced.donations
+        by_name = self._jit(
+            lambda *xs, **named: self._body(*xs, *(named[name] for name in keywords)),
+            donate_argnums=[index for index in donated if index < count],
+            donate_argnames=[keywords[index - count] for index in donated if index >= count],
+        )
+        return by_name.trace(*args[:count], **dict(zip(keywords, args[count:])))
+
+    def facts(self) -> dict[str, str]:
+        """What every process must have alike."""
+        outcome, plan = self.planned.outcome, self.plan
+        steps = [
+            (task.op.name, task.step, task.choice and task.choice.claims, task.fence)
+            for task in outcome.program.walk()
+        ]
+        types = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in plan.arguments)
+        devices = _short([device.id for device in self.mesh.devices.flat])
+        decisions = _short([steps, plan.arguments, plan.results])
+        options = self.traced.options.for_jax
+        compiler = sorted((options["compiler_options"] or {}).items())
+        memories = [slot.sharding and slot.sharding.memory_kind for slot in self.ins + self.outs]
+        return {
+            "versions": str(plan.versions),
+            "mesh": f"{plan.mesh} of devices {devices}",
+            "arguments": types if len(types) < 200 else f"{len(plan.arguments)} of {_short(types)}",
+            "program": f"{plan.function} {digest(self.planned.graph, contents=True)}",
+            "donated arguments": str(sorted(self.traced.donations)),
+            "memory limit": str(plan.memory_limit),
+            "keep_unused": str(options["keep_unused"]),
+            "kinds of memory": _short(memories),
+            # Where a host writes its dumps is its own affair.
+            "compiler options": str([each for each in compiler if "dump" not in each[0]]),
+            "plan": f"{decisions}, sending {show_bytes(plan.wire_bytes)}",
+        }
+
+    def check_runnable(self) -> None:
+        if not isinstance(self.mesh, Mesh):
+            raise ShardingError(
+                f"{self.traced.name} is planned for an AbstractMesh, which cannot run. Use .plan "
+                "or .lower, or give a Mesh of devices."
+            )
+
+    def make_ready(self, leaves: Sequence[Any]) -> None:
+        hosts.agree(self.mesh, self.facts)
+        self._keep_limit(leaves)
+        self.ready = True
+
+    def _compiled_peak(self, leaves: Sequence[Any]) -> int:
+        args = self._stand_ins(leaves, set(self.misplaced(leaves)))
+        return peak_bytes(self.call.lower(*args).compile())
+
+    def _keep_limit(self, leaves: Sequence[Any]) -> None:
+        """Hold XLA's own figure against the limit, and plan the interior tighter until it fits.
+        Each host compiles for itself, so all go by the highest figure."""
+        limit = self.planned.request.limit
+        if limit is None:
+            return
+        for replans in range(_MOST_REPLANS + 1):
+            actual = max(hosts.exchange(self.mesh, lambda: self._compiled_peak(leaves)).values())
+            if actual <= limit:
+                return
+            request, modelled = self.planned.request, self.plan.peak_bytes
+            try:
+                if request.saved or replans == _MOST_REPLANS:
+                    raise MemoryLimitError
+                tighter = modelled / actual * MARGIN**replans
+                hosts.exchange(self.mesh, functools.partial(self._tighten, tighter))
+            except MemoryLimitError:
+                raise MemoryLimitError(
+                    f"{request.name} compiles to a peak of {show_bytes(actual)} a device, over "
+                    f"the limit of {show_bytes(limit)}, and no tighter plan was found for its "
+                    f"arguments' layouts. The smallest limit found to work is {actual} bytes. "
+                    f"{self.planned.recorder().memory_advice()}"
+                ) from None
+            hosts.agree(self.mesh, self.facts)
+
+    def _tighten(self, share: float) -> None:
+        self._adopt(Planned(self.planned.request.with_boundary(self.plan), share))
+
+
+def _short(data: object) -> str:
+    return short_hash(data)[:12]

@@ -1,0 +1,248 @@
+"""`sp.jit`: finds the plan for a call, as cheaply as it can, and runs it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from shardprop import compat
+from shardprop.api import hosts, transforms
+from shardprop.api.cache import Habit, cache_for
+from shardprop.api.executable import Executable, OtherSignature
+from shardprop.api.options import Options
+from shardprop.api.pins import is_tensor, leaf_paths
+from shardprop.api.signature import Form, Signature
+from shardprop.api.traced import Traced, explicit_types, sharding_of, type_of
+from shardprop.hardware.presets import Hardware
+from shardprop.plan.data import Plan
+from shardprop.sharding.mesh import AnyMesh
+
+
+def jit(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    mesh: AnyMesh | None = None,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    memory_limit: int | str | None = None,
+    hardware: Hardware | str | None = None,
+    plan: Plan | str | None = None,
+    static_argnums: int | Iterable[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Iterable[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    keep_unused: bool = False,
+    inline: bool = False,
+    compiler_options: dict[str, Any] | None = None,
+) -> Any:
+    """`jax.jit` with a planner: it chooses the cheapest layout of every value that fits in memory.
+
+    Args:
+        mesh: by default that of the shardings, the arguments or `jax.set_mesh`, or else all
+            devices on one axis. An `AbstractMesh` can be planned and lowered for.
+        in_shardings, out_shardings: pytree prefixes of `PartitionSpec`, `NamedSharding`,
+            `sp.TensorSpec`, `sp.by_path`, `sp.AUTO` or None. With None, an argument that is laid
+            out on the mesh stays so, and anything else is the planner's.
+        memory_limit: peak bytes on a device, such as "60GiB".
+        hardware: an `sp.Hardware` or a preset's name; by default, from the mesh's devices.
+        plan: a saved plan, or its path, to use without solving.
+
+    The other options are those of `jax.jit`.
+    """
+    for_jax = {"keep_unused": keep_unused, "compiler_options": compiler_options}
+    options = Options(mesh, in_shardings, out_shardings, memory_limit, hardware, plan, for_jax)
+    slots = {
+        "static_argnums": static_argnums,
+        "static_argnames": static_argnames,
+        "donate_argnums": donate_argnums,
+        "donate_argnames": donate_argnames,
+    }
+    wrap = functools.partial(Jitted, options=options, slots=slots)
+    return wrap if fn is None else wrap(fn)
+
+
+class Jitted:
+    """A function under `sp.jit`."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options, slots: dict[str, Any]) -> None:
+        jax.jit(fn, **slots)  # JAX's own checks of the function and of its static arguments
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._options = fn, options
+        self._signature = Signature(fn, **slots)
+        self._static = bool(self._signature.static)
+        self._cache = cache_for(fn, (vars(options), slots))
+
+    def clear_cache(self) -> None:
+        self._cache.cache_clear()
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # type: ignore[attr-defined]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not compat.is_eager():
+            return self._under_transformation(args, kwargs)
+        form, dynamic = None, args
+        if kwargs or self._static:
+            form, dynamic = self._signature.split(args, kwargs)
+        try:
+            habit = self._cache.habits[form]
+        except (KeyError, TypeError):
+            habit = self._cache.habits.setdefault(_hashable(form), Habit())
+        guess, failure = habit.call, None
+        if guess is not None:
+            try:
+                return guess(*dynamic)
+            except (OtherSignature, ValueError, TypeError) as raised:
+                failure = raised
+        if jax.config.jax_disable_jit:
+            return self._fn(*args, **kwargs)
+        call = self._describe(form or Form(len(args), (), ()), dynamic)
+        executable, misplaced = self._prepare(call)
+        if failure and guess is executable.call and not misplaced:
+            raise failure  # the guess was right, so the error is the function's own
+        habit.note(executable, direct=not misplaced)
+        return executable.run(call.leaves, misplaced) if misplaced else executable.call(*dynamic)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for these arrays or `ShapeDtypeStruct`s."""
+        return self._executable(self._describe(*self._signature.split(args, kwargs))).plan
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """The planned program, traced. Like the compiled one, it takes no static arguments."""
+        call = self._describe(*self._signature.split(args, kwargs))
+        return self._executable(call).trace(call.leaves)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        call = self._describe(*self._signature.split(args, kwargs))
+        executable = self._executable(call)
+        abstract = isinstance(executable.mesh, jax.sharding.AbstractMesh)
+        platforms = (executable.plan.hardware.platform,) if abstract else None
+        return executable.trace(call.leaves).lower(lowering_platforms=platforms)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The results' shapes, with their planned shardings."""
+        return self.trace(*args, **kwargs).out_info
+
+    def _describe(self, form: Form, args: Sequence[Any]) -> _Call:
+        leaves, tree = jax.tree.flatten(tuple(args), is_tensor)
+        try:
+            kinds = tuple(map(type_of, leaves))
+        except TypeError as failure:
+            paths = itertools.chain(*map(leaf_paths, args, self._signature.names(form)))
+            bad = (
+                p for p, x in zip(paths, leaves) if not is_tensor(x) and not compat.is_jax_type(x)
+            )
+            raise TypeError(
+                f"{next(bad)} is not an array: {failure} If it is a setting, list it in "
+                "static_argnames."
+            ) from None
+        key = _hashable(form), tree, kinds, tuple(map(is_tensor, leaves)), compat.trace_context()
+        return _Call(form, args, leaves, key)
+
+    def _mesh(self, call: _Call) -> AnyMesh:
+        return self._options.mesh_for(map(sharding_of, call.leaves))
+
+    def _traced(self, call: _Call, mesh: AnyMesh) -> Traced:
+        return Traced(self._fn, self._signature, self._options, call.form, call.args, mesh)
+
+    def _executable(self, call: _Call) -> Executable:
+        mesh = self._mesh(call)
+        types = explicit_types(call.leaves, mesh)
+        with self._cache.lock:
+            known = self._cache.traced.setdefault((call.key, mesh), {})
+            if types not in known:
+                # Most functions never look at those types. Their state then keeps its plan, when
+                # it comes back sharded.
+                traced = self._traced(call, mesh)
+                same = (entry for entry in known.values() if entry[0].computes_like(traced))
+                known[types] = next(same, (traced, []))
+            traced, executables = known[types]
+            found = next((each for each in executables if each.serves(call.leaves)), None)
+            if found is None:
+                executables.append(found := Executable(traced, call.leaves))
+            return found
+
+    def _prepare(self, call: _Call) -> tuple[Executable, list[int]]:
+        """A checked executable, and the leaves that it needs moved."""
+        key, known = (call.key, *map(_placement, call.leaves)), self._cache.placements
+        if (found := known.get(key)) is None:
+            with self._cache.lock:
+                executable = self._checked(call)
+                found = known[key] = executable, executable.misplaced(call.leaves)
+        return found
+
+    def _checked(self, call: _Call) -> Executable:
+        try:
+            executable = self._executable(call)
+            executable.check_runnable()
+        except Exception as failure:
+            hosts.share_failure(self._mesh(call), failure)
+            raise
+        if not executable.ready:
+            executable.make_ready(call.leaves)
+        return executable
+
+    def _under_transformation(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            return self._fn(*args, **kwargs)  # inside shard_map, there is nothing to plan
+        call = self._describe(*self._signature.split(args, kwargs))
+        mesh = self._mesh(call)
+        key = call.key, mesh, explicit_types(call.leaves, mesh)
+        fn = self._cache.nested.get(key)
+        if fn is None:
+            fn, reusable = transforms.transformable(self._traced(call, mesh))
+            if reusable:
+                self._cache.nested[key] = fn
+        return fn(*call.leaves)
+
+
+class _Call(NamedTuple):
+    """A call's dynamic arguments. Calls with equal keys trace alike."""
+
+    form: Form
+    args: Sequence[Any]
+    leaves: list[Any]
+    key: tuple[object, ...]
+
+
+def _placement(leaf: Any) -> tuple[object, object]:
+    if is_tensor(leaf):
+        return leaf.spec, sharding_of(leaf.storage)
+    return sharding_of(leaf), getattr(leaf, "committed", False)
+
+
+class _Method:
+    """A `Jitted` bound to an instance."""
+
+    def __init__(self, jitted: Jitted, instance: Any) -> None:
+        self._jitted, self._instance = jitted, instance
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted(self._instance, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._jitted, name)
+        takes_instance = name in ("plan", "trace", "lower", "eval_shape")
+        return types.MethodType(found, self._instance) if takes_instance else found
+
+
+def _hashable(form: Form | None) -> Form | None:
+    for slot, kind, value in form.statics if form else ():
+        try:
+            hash(value)
+        except TypeError:
+            raise ValueError(
+                f"Non-hashable static arguments are not supported: argument {slot!r} is a "
+                f"{kind.__name__}. Pass a hashable value, such as a tuple, or make the argument "
+                "dynamic."
+            ) from None
+    return form

@@ -1,0 +1,183 @@
+"""`sp.local`: declares how a function that we cannot see into runs on shards.
+
+The call is one primitive. Its derivatives and its batched form are again such calls, with
+notations that follow from its own.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from shardprop.api.kernel import Kernel
+from shardprop.errors import ShardingError
+from shardprop.rules.vocabulary import parse_dims
+
+local_call_p = core.Primitive("local_call")
+local_call_p.multiple_results = True
+
+_Dims = tuple[tuple[Any, ...], ...]
+
+
+def local(notation: str, summed: str = "") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Run a kernel on local shards of the factors that `notation` names, as in "b s h, h -> b s h".
+
+    It has an entry for each array among the positional arguments and the results. `_` is a
+    dimension that must stay whole, and `...` any leading ones. A factor that a result lacks stays
+    whole, unless `summed` lists it: then the shards' results are added up. Keyword arguments are
+    passed on as they are. Outside `sp.jit`, the function runs as usual.
+    """
+    if not isinstance(notation, str):
+        raise ShardingError(
+            f'sp.local takes a notation, as in @sp.local("b h -> b h"), not {notation!r}.'
+        )
+
+    def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(fn)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            leaves, kernel = jax.tree.leaves(args), Kernel(fn, args, kwargs)
+            closed = kernel.first
+            if any(isinstance(const, jax.core.Tracer) for const in closed.consts):
+                raise ShardingError(
+                    f"sp.local({notation!r}): the function closes over a traced value. Pass it as "
+                    "a positional argument, with an entry in the notation."
+                )
+            dims = parse_dims(
+                notation, [jnp.shape(x) for x in leaves], [a.shape for a in closed.out_avals]
+            )
+            results = _bind(kernel, kernel, leaves, dims, summed.split())
+            return jax.tree.unflatten(jax.tree.structure(kernel.results), results)
+
+        return call
+
+    return decorate
+
+
+def _bind(
+    fn: Callable[..., Any],
+    kernel: Kernel,
+    operands: Sequence[Any],
+    dims: Sequence[Any],
+    summed: Sequence[Any],
+) -> Any:
+    """`fn` is the user's `kernel`, or is derived from it. `jaxpr` is `fn` on whole values."""
+    notation = {"dims": tuple(map(tuple, dims)), "summed": tuple(summed)}
+    jaxpr = kernel.first if fn is kernel else jax.make_jaxpr(fn)(*operands)
+    return local_call_p.bind(*operands, fn=fn, kernel=kernel, jaxpr=jaxpr, **notation)
+
+
+def _jvp(
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    fn: Any,
+    kernel: Kernel,
+    dims: _Dims,
+    summed: Any,
+    **_: Any,
+) -> Any:
+    results, count = _bind(fn, kernel, primals, dims, summed), len(primals)
+    active = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    floats = [i for i, x in enumerate(results) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+    def change(*operands: Any) -> list[Any]:
+        def varied(*xs: Any) -> list[Any]:
+            found = fn(*(dict(enumerate(operands[:count])) | dict(zip(active, xs))).values())
+            return [found[i] for i in floats]
+
+        return jax.jvp(varied, [operands[i] for i in active], list(operands[count:]))[1]
+
+    labels = [*dims[:count], *(dims[i] for i in active), *(dims[count + i] for i in floats)]
+    changes = dict(
+        zip(
+            floats,
+            _bind(change, kernel, [*primals, *(tangents[i] for i in active)], labels, summed),
+        )
+    )
+    return results, [
+        changes.get(i, ad.Zero(jax.typeof(x).to_tangent_aval())) for i, x in enumerate(results)
+    ]
+
+
+def _transpose(
+    cotangents: Sequence[Any],
+    *operands: Any,
+    fn: Any,
+    kernel: Kernel,
+    dims: _Dims,
+    summed: Any,
+    **_: Any,
+) -> list[Any]:
+    linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    known = [i for i in range(len(operands)) if i not in linear]
+    labels = [*(dims[i] for i in known), *dims[len(operands) :]]
+    # Factors that were kept whole stay so. An operand that lacks one of the others is shared by
+    # its shards, so its cotangent is their sum.
+    results = dims[len(operands) :]
+    sound = {
+        n for each in dims for n in each if n in summed or all(n in result for result in results)
+    }
+
+    def transposed(*xs: Any) -> Any:
+        extents = {
+            name: size for names, x in zip(labels, xs) for name, size in zip(names, x.shape) if name
+        }
+        avals = [operands[i].aval for i in linear]
+        shapes = [
+            [extents.get(name, size) for name, size in zip(dims[i], a.shape)]
+            for i, a in zip(linear, avals)
+        ]
+
+        def applied(*ys: Any) -> Any:
+            merged = dict(zip(known, xs)) | dict(zip(linear, ys))
+            return fn(*(merged[i] for i in range(len(operands))))
+
+        structs = [jax.ShapeDtypeStruct(shape, aval.dtype) for shape, aval in zip(shapes, avals)]
+        return list(jax.linear_transpose(applied, *structs)(list(xs[len(known) :])))
+
+    inputs = [*(operands[i] for i in known), *map(ad.instantiate_zeros, cotangents)]
+    kept = [
+        [name if name in sound else None for name in each]
+        for each in [*labels, *(dims[i] for i in linear)]
+    ]
+    found = dict(zip(linear, _bind(transposed, kernel, inputs, kept, sorted(filter(None, sound)))))
+    return [found.get(i) for i in range(len(operands))]
+
+
+def _batch(
+    axis: Any,
+    operands: Sequence[Any],
+    at: Sequence[Any],
+    *,
+    fn: Any,
+    kernel: Kernel,
+    dims: _Dims,
+    summed: Any,
+    **_: Any,
+) -> Any:
+    places = [*at, *[0] * (len(dims) - len(at))]
+    if all(place is None for place in at):
+        return _bind(fn, kernel, operands, dims, summed), [None] * (len(dims) - len(at))
+    name = f"mapped {len({each for names in dims for each in names})}"
+    labels = [
+        names if p is None else (*names[:p], name, *names[p:]) for names, p in zip(dims, places)
+    ]
+    return _bind(jax.vmap(fn, tuple(at)), kernel, operands, labels, summed), places[len(at) :]
+
+
+def _apply(*operands: Any, jaxpr: Any, **_: Any) -> Any:
+    return core.jaxpr_as_fun(jaxpr)(*operands)
+
+
+local_call_p.def_impl(_apply)
+local_call_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
+mlir.register_lowering(local_call_p, mlir.lower_fun(_apply, multiple_results=True))
+ad.primitive_jvps[local_call_p] = _jvp
+ad.primitive_transposes[local_call_p] = _transpose
+batching.fancy_primitive_batchers[local_call_p] = _batch

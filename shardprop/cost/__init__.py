@@ -1,0 +1,1 @@
+"""What a set of decisions costs, in time and in memory."""

@@ -1,0 +1,143 @@
+"""Reads jaxpr equations into a block, merging those that compute the same thing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+from shardprop import compat
+from shardprop.frontend.trace import trace, without_explicit_types
+from shardprop.ir.graph import Block, Op, Value
+from shardprop.ir.origin import Origin
+from shardprop.sharding.layout import Sizes
+
+# Given an equation's operands, a rewrite returns its results, or None to keep it as it is.
+Rewrite = Callable[["Builder", Any, list[Value]], Sequence[Value] | None]
+
+_OUTSIDE = {
+    "pure_callback",
+    "custom_partitioning",
+    "shard_map",
+    "sharding_constraint",
+    "device_put",
+    "random_poisson",
+    "rng_uniform",
+    "dot_product_attention_fwd_wrapper",
+    "dot_product_attention_bwd_wrapper",
+}
+# Their primitives only steer JAX's transformations. Lineax, Diffrax and Optimistix use Equinox's.
+_LIBRARIES = "equinox.", "jax.experimental.sparse."
+
+
+@dataclass
+class Context:
+    """What all the blocks of one graph share."""
+
+    rewrites: Mapping[str, Rewrite]
+    ruled: Collection[str]  # the primitives that have a rule
+    sizes: Sizes
+    platform: str
+    constants: dict[object, Value] = field(default_factory=dict)
+    moment: object = field(default_factory=object)  # see `Kernel.has_changed`
+
+    def constant(self, contents: Any, aval: Any) -> Value:
+        literal = isinstance(contents, bool | int | float | complex | np.generic | np.ndarray)
+        small = literal and np.ndim(contents) == 0
+        key = (aval.dtype, np.asarray(contents).tobytes()) if small else id(contents)
+        if key not in self.constants:
+            self.constants[key] = Value(aval, contents)
+        return self.constants[key]
+
+
+class Builder:
+    def __init__(self, context: Context, params: list[Value], origin: Origin) -> None:
+        self.context, self.block, self.origin = context, Block(params), origin
+        self.facts: dict[Value, Any] = {}  # for rewrites to remember what they have worked out
+        self._seen: dict[object, list[Value]] = {}
+
+    def nested(self, params: list[Value]) -> Builder:
+        return Builder(self.context, params, self.origin)
+
+    def constant(self, contents: Any, dtype: Any) -> Value:
+        array = np.asarray(contents, dtype)
+        return self.context.constant(array, jax.core.ShapedArray(array.shape, array.dtype))
+
+    def inline(self, closed: Any, operands: Sequence[Value], name: str = "") -> list[Value]:
+        """Add a jaxpr's equations, under the scope `name`, and return its results."""
+        jaxpr, consts = compat.open_jaxpr(closed)
+        values = [self.context.constant(c, v.aval) for c, v in zip(consts, jaxpr.constvars)]
+        return self.read(jaxpr, [*values, *operands], name)
+
+    def read(self, jaxpr: Any, operands: Sequence[Value], name: str = "") -> list[Value]:
+        caller, scope = self.origin, source_info_util.NameStack()
+        if caller.eqn is not None:
+            scope = caller.scope + caller.eqn.source_info.name_stack
+            scope = scope.extend(name) if name else scope
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], operands, strict=True))
+        constant, rewrites = self.context.constant, self.context.rewrites
+
+        def values(atoms: Sequence[Any]) -> list[Value]:
+            return [
+                constant(a.val, a.aval) if isinstance(a, core.Literal) else env[a] for a in atoms
+            ]
+
+        for eqn in jaxpr.eqns:
+            self.origin = Origin(eqn, caller, scope)
+            inputs, rewrite = values(eqn.invars), rewrites.get(eqn.primitive.name)
+            outputs = rewrite(self, eqn, inputs) if rewrite else self._expand(eqn, inputs)
+            env.update(zip(eqn.outvars, self.keep(eqn, inputs) if outputs is None else outputs))
+        self.origin = caller
+        return values(jaxpr.outvars)
+
+    def _expand(self, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+        """Read a library's primitive as the JAX function that it is lowered to."""
+        if eqn.primitive.name in self.context.ruled:
+            return None
+        fn = compat.lowering_function(eqn.primitive, self.context.platform)
+        if not fn or not f"{fn.__module__}.".startswith(_LIBRARIES):
+            return None
+        with eqn.ctx.manager:
+            avals, mesh = [var.aval for var in eqn.invars], jax.sharding.get_abstract_mesh()
+            closed, _ = trace(lambda *xs: fn(*xs, **eqn.params), avals, mesh)
+        return self.inline(closed, inputs)
+
+    def call(self, fn: Callable[..., Any], *operands: Value) -> list[Value]:
+        """Add whatever a JAX function of the operands computes."""
+        shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
+        return self.inline(trace(fn, shapes, jax.sharding.get_abstract_mesh())[0], operands)
+
+    def keep(self, eqn: Any, inputs: list[Value], **params: Any) -> list[Value]:
+        """Add an equation's own primitive, with any `params` changed."""
+        outputs = [Value(var.aval) for var in eqn.outvars]
+        name, params = eqn.primitive.name, eqn.params | params
+        key = "jaxpr" if name in ("reduce", "reduce_window") else "update_jaxpr"
+        if params.get(key) is not None and outputs[0].aval.sharding.mesh.explicit_axes:
+            params[key] = without_explicit_types(params[key])
+        op = Op(name, inputs, outputs, params, self.origin, eqn.primitive)
+        opaque = any(value.dtype is None for value in inputs + outputs)
+        op.has_effects = opaque or bool(eqn.effects and compat.observable_effects(eqn))
+        op.outside = name in _OUTSIDE or (op.has_effects and name != "local_call")
+        # Interpreting a kernel replays the mesh that it was traced under, which was not manual.
+        op.outside |= name == "pallas_call" and bool(params["interpret"])
+        return self.add(op)
+
+    def emit(
+        self, name: str, inputs: list[Value], outputs: list[Value], **params: Any
+    ) -> list[Value]:
+        """Add an operation that is not one of JAX's."""
+        return self.add(Op(name, inputs, outputs, params, self.origin))
+
+    def add(self, op: Op) -> list[Value]:
+        if not op.has_effects and not op.outside:
+            context = op.origin.eqn and op.origin.eqn.ctx
+            key = op.name, *op.inputs, *op.params.items(), context
+            earlier = self._seen.setdefault(key, op.outputs)
+            if earlier is not op.outputs:
+                return earlier
+        self.block.ops.append(op.adopt_outputs())
+        return op.outputs

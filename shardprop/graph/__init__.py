@@ -1,1 +1,0 @@
-"""A traced function as a graph of operations, simplified so that rules stay few."""

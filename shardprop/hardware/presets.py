@@ -1,0 +1,204 @@
+"""What computing and communicating cost on a machine."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh
+
+from shardprop.errors import ShardingError
+from shardprop.sharding.layout import Axes, Sizes
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One device and its links. Rates are per second, and links are one way.
+
+    Attributes:
+        flops: peak rate of dense matrix products.
+        memory_bytes: a device's memory, or None for no limit.
+        memory_bandwidth: bytes between a device and its memory.
+        link_bandwidth: bytes to other devices of its node, per link on a torus.
+        network_bandwidth: a device's share of the bytes that leave its node.
+        latency: seconds to launch a collective.
+        devices_per_node: devices joined by the fast links, or None for all of a slice.
+        hop_latency: seconds that each further device of a collective adds.
+        torus_dims: the dimensions of a torus, or 0 for a switch.
+        efficiency: the share of the peak rates that real programs reach.
+        platform: what an `AbstractMesh` is lowered for: "cpu", "cuda" or "tpu".
+    """
+
+    flops: float
+    memory_bytes: int | None
+    memory_bandwidth: float
+    link_bandwidth: float
+    network_bandwidth: float
+    latency: float = 10e-6
+    devices_per_node: int | None = 8
+    hop_latency: float = 0.0
+    torus_dims: int = 0
+    efficiency: float = 0.7
+    platform: str = "cuda"
+    name: str = "custom"
+
+    def __post_init__(self) -> None:
+        for rate in (
+            "flops",
+            "memory_bandwidth",
+            "link_bandwidth",
+            "network_bandwidth",
+            "efficiency",
+        ):
+            if not getattr(self, rate) > 0:
+                raise ShardingError(
+                    f"Hardware: {rate} must be positive, not {getattr(self, rate)}."
+                )
+
+    @staticmethod
+    def preset(name: str) -> Hardware:
+        """A preset by name, to use or to adjust with `dataclasses.replace`."""
+        if name not in PRESETS:
+            raise ShardingError(
+                f"hardware={name!r} is not a preset. Use one of {list(PRESETS)}, or an sp.Hardware."
+            )
+        return PRESETS[name]
+
+    def compute_seconds(self, flops: float, memory_traffic: float) -> float:
+        """A roofline, except that the lesser term still counts a little."""
+        terms = flops / self.flops, memory_traffic / self.memory_bandwidth
+        return (max(terms) + 0.1 * min(terms)) / self.efficiency
+
+
+def _cpu(name: str, link: float, network: float, latency: float, hop: float) -> Hardware:
+    rates = 55e9, None, 10e9, link, network  # of each of eight forced devices on two cores
+    return Hardware(*rates, latency, None, hop, efficiency=1, platform="cpu", name=name)
+
+
+def _gpu(name: str, tflops: int, gb: int, memory: int, link: int, network: int) -> Hardware:
+    return Hardware(tflops * 1e12, gb * 10**9, memory * 1e9, link * 1e9, network * 1e9, name=name)
+
+
+def _tpu(name: str, tflops: int, gib: int, memory: int, link: int, torus: int) -> Hardware:
+    rates = tflops * 1e12, gib * 2**30, memory * 1e9, link * 1e9, 25e9 / 4  # four chips a host
+    return Hardware(*rates, 2e-6, None, 1e-6, torus, platform="tpu", name=name)
+
+
+# Accelerators: dense bf16 figures from the JAX scaling book and Google Cloud's TPU pages.
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        _cpu("cpu", 1e9, 0.5e9, 40e-6, 0),
+        _cpu("cpu-gloo", 0.5e9, 0.2e9, 200e-6, 300e-6),
+        _gpu("a100", 312, 80, 2000, 300, 25),
+        _gpu("h100", 990, 80, 3350, 450, 50),
+        _gpu("h200", 990, 141, 4800, 450, 50),
+        _gpu("b200", 2250, 192, 8000, 900, 50),
+        _tpu("tpu-v4", 275, 32, 1200, 45, 3),
+        _tpu("tpu-v5e", 197, 16, 819, 45, 2),
+        _tpu("tpu-v5p", 459, 95, 2765, 90, 3),
+        _tpu("tpu-v6e", 920, 32, 1640, 90, 2),
+    )
+}
+
+_KINDS = {  # part of a device's `device_kind`; the first match wins
+    "gpu": {"a100": "a100", "h100": "h100", "h200": "h200", "b200": "b200", "": "h100"},
+    "tpu": {
+        "v4": "tpu-v4",
+        "v5 lite": "tpu-v5e",
+        "v5e": "tpu-v5e",
+        "v5": "tpu-v5p",
+        "v6": "tpu-v6e",
+        "": "tpu-v5p",
+    },
+}
+
+
+def hardware_for(mesh: Mesh | AbstractMesh, given: Hardware | str | None) -> Hardware:
+    if given is not None:
+        return given if isinstance(given, Hardware) else Hardware.preset(given)
+    device = jax.devices()[0] if isinstance(mesh, AbstractMesh) else mesh.devices.flat[0]
+    if device.platform == "cpu":
+        return PRESETS["cpu-gloo" if isinstance(mesh, Mesh) and mesh.is_multi_process else "cpu"]
+    kinds = _KINDS["tpu" if device.platform == "tpu" else "gpu"]
+    part = next(part for part in kinds if part in device.device_kind.lower())
+    preset = PRESETS[kinds[part]]
+    name = preset.name if part else f"{preset.name}, taken for {device.device_kind}"
+    return dataclasses.replace(preset, name=name)
+
+
+class Send(NamedTuple):
+    """One collective. A halo has an `identity`: the operands it reads, and what it sends."""
+
+    kind: str
+    axes: Axes
+    wire_bytes: float
+    identity: Any = None
+    times: int = 1
+
+    @staticmethod
+    def ring(kind: str, axes: Axes, operand_bytes: float, sizes: Sizes) -> Send:
+        """A collective that each device enters with `operand_bytes`."""
+        count = sizes.count(axes)
+        passes = {"all_gather": count, "all_reduce": 2}.get(kind, 1)
+        return Send(kind, axes, operand_bytes * passes * (count - 1) / count)
+
+
+# Halos go from neighbour to neighbour, several at once, and make no group wait for its slowest.
+_HALO_LATENCY = 1 / 8
+
+
+class Cluster:
+    """Hardware arranged as a mesh: it knows which axes cross from one node to another."""
+
+    def __init__(self, hardware: Hardware, sizes: Sizes, nodes: tuple[int, ...]) -> None:
+        self.hardware, self.sizes, self.nodes = hardware, sizes, nodes
+        self._rates: dict[tuple[str, Axes], tuple[float, float]] = {}
+
+    @staticmethod
+    def of(mesh: Mesh | AbstractMesh, hardware: Hardware) -> Cluster:
+        nodes = _nodes(mesh, hardware)
+        numbers = {node: number for number, node in enumerate(dict.fromkeys(nodes))}
+        return Cluster(hardware, Sizes(mesh.shape), tuple(numbers[node] for node in nodes))
+
+    def seconds(self, send: Send) -> float:
+        latency, bandwidth = self.rates(send.kind, send.axes)
+        latency *= 1 if send.identity is None else _HALO_LATENCY
+        return (latency + send.wire_bytes / bandwidth) * send.times
+
+    def rates(self, kind: str, axes: Axes) -> tuple[float, float]:
+        """The latency and the bandwidth of a collective over `axes`."""
+        if (kind, axes) not in self._rates:
+            self._rates[kind, axes] = self._measure(kind, axes)
+        return self._rates[kind, axes]
+
+    def _measure(self, kind: str, axes: Axes) -> tuple[float, float]:
+        machine = self.hardware
+        grid = np.reshape(self.nodes, tuple(self.sizes.values()))
+        group = grid[tuple(slice(None) if axis in axes else 0 for axis in self.sizes)].ravel()
+        near = int((group == group[0]).sum())
+        bandwidth = machine.link_bandwidth
+        if machine.torus_dims and kind != "permute":  # rings run both ways, in each dimension
+            bandwidth *= 2 * min(machine.torus_dims, max(1, (near.bit_length() - 1) // 2))
+        if near < group.size:
+            # A ring leaves a node on every member's card at once, so it is hierarchical already.
+            cards = {"permute": 1, "all_to_all": (group.size - 1) / (group.size - near)}
+            bandwidth = min(bandwidth, machine.network_bandwidth * cards.get(kind, near))
+        hops = 1 if kind == "permute" else group.size ** (1 / max(machine.torus_dims, 1))
+        return machine.latency + machine.hop_latency * hops, bandwidth * machine.efficiency
+
+
+def _nodes(mesh: Mesh | AbstractMesh, hardware: Hardware) -> list[Any]:
+    per_node = hardware.devices_per_node
+    if isinstance(mesh, AbstractMesh):
+        return [position // (per_node or mesh.size) for position in range(mesh.size)]
+    devices = list(mesh.devices.flat)
+    if devices[0].platform == "cpu" and mesh.is_multi_process:
+        return [device.process_index for device in devices]
+    slices = [getattr(device, "slice_index", 0) for device in devices]
+    if per_node is None or len(set(slices)) > 1:
+        return slices
+    return [device.id // per_node for device in devices]

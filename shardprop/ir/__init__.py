@@ -1,0 +1,1 @@
+"""The graph: a program of whole arrays, with no layouts yet."""

@@ -1,0 +1,71 @@
+"""Where in the user's code an operation comes from."""
+
+from __future__ import annotations
+
+import contextlib
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import source_info_util
+
+_OURS = str(Path(__file__).parents[1]) + "/"
+_JAX = str(Path(jax.__file__).parent) + "/"
+_LIBRARIES = (_JAX, _OURS, *(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib")))
+_TRACER = _OURS + "frontend/trace.py"
+
+
+class Origin(NamedTuple):
+    eqn: Any = None
+    caller: Origin | None = None  # the call or the region that holds the equation
+    scope: Any = None  # the name stack of the inlined calls around the equation
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Trace as the equation was traced, so that errors and profiles name the user's code."""
+        if self.eqn is None:
+            yield
+            return
+        mesh = jax.sharding.get_abstract_mesh()
+        names = source_info_util.current_name_stack() + self.scope + self.eqn.source_info.name_stack
+        with (
+            source_info_util.user_context(self._frame()[0], name_stack=names),
+            self.eqn.ctx.manager,
+            jax.sharding.use_abstract_mesh(mesh),  # the manager puts back the one of the trace
+        ):
+            yield
+
+    def source(self) -> str:
+        """`file:line` of the user's own code, or of the library if it holds the whole function."""
+        _, code, offset = self._frame()
+        return _line(code, offset) if code else ""
+
+    def _frame(self) -> tuple[Any, Any, int]:
+        """A traceback ends where its jaxpr was traced, so a library's goes on in its caller's."""
+        origin: Origin | None = self
+        found = self.eqn and self.eqn.source_info.traceback, None, 0
+        while origin and origin.eqn:
+            traceback = origin.eqn.source_info.traceback
+            for code, offset in zip(*traceback.raw_frames()) if traceback else ():
+                file = code.co_filename
+                if file == _TRACER:
+                    break
+                if not is_library(file):
+                    return traceback, code, offset
+                if not found[1] and not file.startswith((_JAX, _OURS)):
+                    found = traceback, code, offset
+            origin = origin.caller
+        return found
+
+
+@cache
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
+
+
+def _line(code: Any, offset: int) -> str:
+    line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
+    return f"{code.co_filename}:{line or code.co_firstlineno}"

@@ -1,1 +1,0 @@
-"""Choosing the cheapest layouts whose peak memory fits."""

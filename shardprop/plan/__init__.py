@@ -1,0 +1,1 @@
+"""The planner's result as plain data, and its file."""

@@ -1,0 +1,194 @@
+"""Says, in the user's own names and source lines, why each collective is there."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+from shardprop.ir.graph import Graph, Op, Use, Value
+from shardprop.resharding.resharder import Step
+from shardprop.rules.vocabulary import Work
+from shardprop.schedule.build import Task
+from shardprop.sharding.layout import Axes, Layout
+from shardprop.strategies.table import Choice
+
+_MOST_VISITS = 64
+
+_OPERATIONS = {
+    "dot_general": "matrix product",
+    "ragged_dot_general": "matrix product",
+    "conv_general_dilated": "convolution",
+    "join": "slice or concatenation",
+    "update": "update",
+    "gather": "lookup",
+    "reduce_sum": "sum",
+    "reduce_max": "maximum",
+    "reduce_min": "minimum",
+    "add_any": "sum of gradients",
+}
+_PORTS = {
+    "kept": "next reader",
+    "constant": "loop",
+    "predicate": "loop or branch",
+    "branch": "branch",
+    "boundary": "result",
+    "carry": "loop",
+    "scanned": "scan",
+    "stacked": "scan",
+    "barrier": "checkpoint",
+}
+
+
+def short_dtype(dtype: object) -> str:
+    text = str(dtype).replace("bfloat", "bf").replace("float", "f").replace("complex", "c")
+    return text.replace("uint", "u").replace("int", "i") if dtype is not None else "ref"
+
+
+class Explainer:
+    def __init__(
+        self, graph: Graph, chosen: Mapping[Op, Choice], result_paths: Mapping[Op, str]
+    ) -> None:
+        self.graph, self.chosen, self.result_paths = graph, chosen, result_paths
+
+    def name(self, value: Value) -> str:
+        """The argument that a value is, or is a cast, a view or a layer of."""
+        while not value.name and value.producer:
+            op = value.producer.op
+            passes = op.name in ("convert_element_type", "constraint", "transpose", "reshape")
+            if not (passes or op.params.get("role") in ("constant", "scanned", "barrier", "carry")):
+                break
+            value = op.inputs[0]
+        return value.name
+
+    def source(self, value: Value) -> str:
+        """The line that made a value, or else the first that reads it."""
+        seen: set[Op] = set()
+        while value.producer and (port := value.producer.op).name == "port" and not value.name:
+            # A carry that a loop only hands on comes back to itself. It was made before the loop.
+            value = port.inputs[0 if port in seen else -1]
+            seen.add(port)
+        ops = [value.producer.op] if value.producer else []
+        ops += [use.op for use in self.graph.uses.get(value, ())]
+        return next(filter(None, (op.origin.source() for op in ops)), "")
+
+    def explain(self, task: Task, axes: Axes) -> tuple[str, str]:
+        """A collective's source line and reason."""
+        over, op = " and ".join(axes), task.op
+        if task.step:
+            assert task.outputs[0].owner
+            return self._move(task.inputs[0].value, task.step, task.outputs[0].owner)
+        if op.name == "while":
+            reason = f"a vmapped loop communicates, so {over} must agree on when it ends"
+        elif op.outside:
+            reason = f"your own {op.name} asks for it"
+        else:
+            what = self._subject(op.inputs[0], task.inputs[0].layout)
+            reason = (
+                f"{what} is split over {over} along the dimension that the {_noun(op)} works across"
+            )
+        return op.origin.source(), reason
+
+    def _subject(self, value: Value, layout: Layout) -> str:
+        return self.name(value) or Layout(layout.dims).show(value.shape, short_dtype(value.dtype))
+
+    def _move(self, value: Value, step: Step, owner: Use) -> tuple[str, str]:
+        over, reader = " and ".join(step.axes), self._reader(value, owner)
+        if step.kind in ("all_reduce", "reduce_scatter"):
+            return self._summed(value, step.axes[0], over)
+        what, wanted = (
+            self._subject(value, step.source),
+            self.chosen[reader.op].layouts[reader.index],
+        )
+        needs = "whole" if not wanted.cut_axes else f"as {wanted.show(value.shape)}"
+        had = step.source.show(value.shape) if self.name(value) else f"split over {over}"
+        made = (
+            self.chosen[value.producer.op].layouts[value.producer.index]
+            if value.producer
+            else wanted
+        )
+        for pinned, after in self._pins_near(value, reader):
+            layout = self.chosen[pinned].layouts[0]
+            causes = layout.dims == (wanted if after else made).dims
+            if pinned.name == "constraint" and causes and pinned.origin.eqn:
+                spec = layout.partition_spec()
+                if after:
+                    return (
+                        pinned.origin.source(),
+                        f"{what} is {had}, but the constraint here pins it to {spec}",
+                    )
+                return (
+                    pinned.origin.source(),
+                    f"the constraint here pins {what} to {spec}, but the {_noun(reader.op)} needs "
+                    f"it {needs}",
+                )
+        if reader.op in self.result_paths:
+            return self.source(
+                value
+            ), f"{what} is {had}, but {self.result_paths[reader.op]} is returned {needs}"
+        stored = "pinned as " if self._is_pinned(value) else "stored as " * bool(self.name(value))
+        source = reader.op.origin.source() or self.source(value)
+        return source, f"{what} is {stored}{had}, but the {_noun(reader.op)} needs it {needs}"
+
+    def _is_pinned(self, value: Value) -> bool:
+        name = self.name(value)
+        return any(
+            port.pins for port in self.graph.arguments if name and port.outputs[0].name == name
+        )
+
+    def _reader(self, value: Value, owner: Use) -> Use:
+        """The use that a move serves: for a kept copy, one that wants it as it is kept."""
+        if owner.op.params.get("role") != "kept":
+            return owner
+        kept, uses = self.chosen[owner.op].layouts[0], self.graph.uses[value]
+        return next(
+            (use for use in uses if self.chosen[use.op].layouts[use.index] == kept), uses[0]
+        )
+
+    def _pins_near(self, value: Value, reader: Use) -> Iterator[tuple[Op, bool]]:
+        """Pinned operations that only cheap ones separate from a move, and whether they follow it.
+
+        A move costs the same anywhere along such a chain, so it may not lie next to its cause.
+        """
+        pending = deque(
+            [(reader.op, True), *([(value.producer.op, False)] if value.producer else [])]
+        )
+        for _ in range(_MOST_VISITS):
+            if not pending:
+                return
+            op, after = pending.popleft()
+            if op.pins:
+                yield op, after
+            elif self.chosen[op].among.rule.work in (Work.VIEW, Work.FUSED):
+                large = [v for v in (op.outputs if after else op.inputs) if v.size >= value.size]
+                if after:
+                    pending += [(use.op, True) for v in large for use in self.graph.uses.get(v, ())]
+                else:
+                    pending += [(v.producer.op, False) for v in large if v.producer]
+
+    def _summed(self, value: Value, axis: str, over: str) -> tuple[str, str]:
+        """Follow a partial sum back to the operation that split the sum."""
+        pending, seen = deque([value]), {value}
+        while pending:
+            if (maker := pending.popleft().producer) is None:
+                continue
+            op, choice = maker.op, self.chosen[maker.op]
+            factor = next(
+                (choice.among.factors[c.factor] for c in choice.claims if c.axis == axis), None
+            )
+            if factor and factor.places and maker.index in factor.partial:
+                operands = [place.tensor for place in factor.places]
+                named = next((t for t in operands if self.name(op.inputs[t])), operands[0])
+                what = self._subject(op.inputs[named], choice.layouts[named])
+                kind = {"gather": "indexed", "reduce_sum": "summed"}.get(op.name, "contracted")
+                effect = f"the {_noun(op)} must be added up over {over}"
+                return op.origin.source(), f"{what} is split on its {kind} dimension, so {effect}"
+            if factor and not factor.places:
+                pending += [each for each in reversed(op.inputs) if each not in seen]
+                seen.update(op.inputs)
+        return self.source(value), f"{self.name(value) or 'the value'} is a partial sum over {over}"
+
+
+def _noun(op: Op) -> str:
+    if op.name == "port":
+        return _PORTS[op.params["role"]]
+    return _OPERATIONS.get(op.name, op.name)

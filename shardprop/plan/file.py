@@ -1,0 +1,262 @@
+"""Plan files: JSON with one record a line. `docs/plans.md` describes the format."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+from shardprop.errors import ShardingError
+from shardprop.hardware.presets import Hardware
+from shardprop.plan.data import Collective, Details, Held, Operation, Plan, Tensor
+from shardprop.sharding.layout import Cut, Layout, Sizes
+from shardprop.sharding.storage import stored_spec
+
+FORMAT = 1
+_KEY = "shardprop_plan"
+_REMEDY = "Restore it from version control, or plan again and save."
+
+_Relocate = Callable[[str], str]
+
+
+def save(plan: Plan, path: str | os.PathLike[str]) -> None:
+    target = Path(path).resolve()
+    document = _encode(
+        plan, _relocator(lambda file: Path(os.path.relpath(file, target.parent)).as_posix())
+    )
+    document = _parse(as_json(document))
+    document["checksum"] = _checksum(document)
+    entries = (f"  {as_json(key)}: {_lines(value)}" for key, value in document.items())
+    write_atomically(target, "{\n" + ",\n".join(entries) + "\n}\n")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with scratch.open("w", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except OSError as failure:
+        raise type(failure)(failure.errno, failure.strerror, str(path)) from None
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> Plan:
+    try:
+        document = _parse(Path(path).read_bytes())
+    except (ValueError, RecursionError) as failure:
+        raise ShardingError(f"{path} is truncated, or is not JSON: {failure}. {_REMEDY}") from None
+    version = document.get(_KEY) if isinstance(document, dict) else None
+    if not isinstance(version, int | float):
+        raise ShardingError(f"{path} is not a shardprop plan. Give a file that plan.save wrote.")
+    if version > FORMAT:
+        raise ShardingError(
+            f"{path} has format version {version}, and this shardprop reads up to version "
+            f"{FORMAT}. Upgrade shardprop."
+        )
+    if document.pop("checksum", None) != _checksum(document):
+        raise ShardingError(
+            f"{path} was edited after it was saved: its checksum does not match. {_REMEDY} To "
+            "change a layout, pin it in the code."
+        )
+    folder = Path(path).resolve().parent
+    try:
+        return _decode(document, _relocator(lambda file: os.path.normpath(folder / file)))
+    except (KeyError, TypeError, ValueError) as failure:
+        raise ShardingError(f"{path} is not a whole plan: {failure!r}. {_REMEDY}") from None
+
+
+def _relocator(move: _Relocate) -> _Relocate:
+    """Source files are stored relative to the plan, so that it is the same in every checkout."""
+    files: dict[str, str] = {}
+
+    def relocate(source: str) -> str:
+        file, colon, line = source.rpartition(":")
+        if file not in files:
+            files[file] = move(file) if file and not file.startswith("<") else file
+        return files[file] + colon + line
+
+    return relocate
+
+
+def _parse(text: str | bytes) -> Any:
+    """Formatters write 2.0 as 2, and 2 as 2.0. Both are read as 2."""
+    return json.loads(
+        text, parse_float=lambda word: int(x) if (x := float(word)).is_integer() else x
+    )
+
+
+def as_json(value: Any, ensure_ascii: bool = False) -> str:
+    """Sizes that came from a program's parameters can be NumPy scalars."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=np.generic.item)
+
+
+def _lines(value: Any) -> str:
+    if value and isinstance(value, list) and isinstance(value[0], dict):
+        return "[\n" + ",\n".join(f"    {as_json(record)}" for record in value) + "\n  ]"
+    return as_json(value)
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    """Of the content alone, however it is indented and its keys are ordered."""
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+def _encode(plan: Plan, relocate: _Relocate) -> dict[str, Any]:
+    def tensor(each: Tensor) -> dict[str, Any]:
+        dims = [
+            [axis if runs == 1 else [axis, runs] for axis, runs in cuts]
+            for cuts in each.layout.dims
+        ]
+        found = {"name": each.name, "dtype": each.dtype, "shape": each.shape, "spec": dims}
+        return _sparse(
+            found | {"partial": each.layout.partial, "bytes": each.bytes}, "name", "partial"
+        )
+
+    def held(values: Sequence[Held]) -> list[dict[str, Any]]:
+        return [tensor(each) | {"source": relocate(source)} for each, source in values]
+
+    def operation(op: Operation) -> dict[str, Any]:
+        changed = {
+            "source": relocate(op.source),
+            "results": [*map(tensor, op.results)],
+            "seconds": float(f"{op.seconds:.3g}"),
+        }
+        return _sparse(op._asdict() | changed, "claims", "repeated")
+
+    details = plan.details
+    return {
+        _KEY: FORMAT,
+        "function": plan.function,
+        "versions": plan.versions,
+        "graph": details.graph,
+        "mesh": list(plan.mesh.items()),
+        "hardware": dataclasses.asdict(plan.hardware),
+        "memory_limit": plan.memory_limit,
+        "wire_bytes": plan.wire_bytes,
+        "flops": plan.flops,
+        "peak_bytes": plan.peak_bytes,
+        "compute_seconds": plan.compute_seconds,
+        "unruled": list(plan.unruled),
+        "arguments": [*map(tensor, plan.arguments)],
+        "results": [*map(tensor, plan.results)],
+        "trees": {
+            "arguments": _outline(plan.in_shardings, _numbers(plan.arguments)),
+            "results": _outline(plan.out_shardings, _numbers(plan.results)),
+        },
+        "collectives": [
+            each._asdict() | {"source": relocate(each.source)} for each in plan.collectives
+        ],
+        "replicated": held(details.replicated),
+        "at_peak": held(details.at_peak),
+        "memory": list(details.memory),
+        "operations": [*map(operation, details.operations)],
+    }
+
+
+def _numbers(tensors: Sequence[Tensor]) -> Iterator[int]:
+    return (index for index, tensor in enumerate(tensors) if tensor.dtype != "ref")
+
+
+def _outline(tree: Any, numbers: Iterator[int]) -> Any:
+    """A pytree with numbered leaves. A file holds no classes, so custom nodes become dicts."""
+    if tree is None or isinstance(tree, NamedSharding):
+        return tree and next(numbers)
+    children, _ = jax.tree.flatten_with_path(tree, lambda child: child is not tree)
+    if type(tree) in (tuple, list):
+        return {type(tree).__name__: [_outline(child, numbers) for _, child in children]}
+    keys = [getattr(path[0], "key", None) for path, _ in children]
+    names = [
+        k if isinstance(k, str | int) else jax.tree_util.keystr(p, simple=True)
+        for k, (p, _) in zip(keys, children)
+    ]
+    return {"dict": [[name, _outline(child, numbers)] for name, (_, child) in zip(names, children)]}
+
+
+def _sparse(record: dict[str, Any], *optional: str) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if value or key not in optional}
+
+
+def _decode(document: dict[str, Any], relocate: _Relocate) -> Plan:
+    def tensor(record: dict[str, Any]) -> Tensor:
+        dims = tuple(
+            tuple(Cut(c) if isinstance(c, str) else Cut(*c) for c in cuts)
+            for cuts in record["spec"]
+        )
+        layout = Layout(dims, tuple(record.get("partial", ())))
+        return Tensor(
+            record.get("name", ""), tuple(record["shape"]), record["dtype"], layout, record["bytes"]
+        )
+
+    def held(key: str) -> list[Held]:
+        return [Held(tensor(record), relocate(record["source"])) for record in document[key]]
+
+    def operation(record: dict[str, Any]) -> Operation:
+        results, claims = (
+            tuple(map(tensor, record["results"])),
+            tuple(map(tuple, record.get("claims", ()))),
+        )
+        source, repeated = relocate(record["source"]), tuple(record.get("repeated", ()))
+        return Operation(
+            record["name"],
+            source,
+            tuple(record["operands"]),
+            results,
+            record["seconds"],
+            claims,
+            repeated,
+        )
+
+    sizes = Sizes(document["mesh"])
+    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
+    arguments, results = ([*map(tensor, document[key])] for key in ("arguments", "results"))
+
+    def shardings(outline: Any, tensors: Sequence[Tensor]) -> Any:
+        if isinstance(outline, int):
+            return NamedSharding(mesh, stored_spec(tensors[outline].layout))
+        if outline is None:
+            return None
+        ((kind, entries),) = outline.items()
+        if kind == "dict":
+            return {key: shardings(each, tensors) for key, each in entries}
+        return {"tuple": tuple, "list": list}[kind](shardings(each, tensors) for each in entries)
+
+    operations = [*map(operation, document["operations"])]
+    details = Details(
+        document["graph"], operations, held("replicated"), held("at_peak"), document["memory"]
+    )
+    copied = (
+        "function",
+        "versions",
+        "memory_limit",
+        "flops",
+        "peak_bytes",
+        "compute_seconds",
+        "unruled",
+    )
+    return Plan(
+        **{key: document[key] for key in copied},
+        mesh=sizes,
+        hardware=Hardware(**document["hardware"]),
+        arguments=arguments,
+        results=results,
+        in_shardings=shardings(document["trees"]["arguments"], arguments),
+        out_shardings=shardings(document["trees"]["results"], results),
+        collectives=[
+            Collective(**each | {"axes": tuple(each["axes"]), "source": relocate(each["source"])})
+            for each in document["collectives"]
+        ],
+        describe=lambda: details,
+    )

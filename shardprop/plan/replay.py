@@ -1,0 +1,117 @@
+"""Using a saved plan in place of the solver, after checking that it still fits the function."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from shardprop.cost.memory import Memory
+from shardprop.errors import ShardingError
+from shardprop.frontend.build import End
+from shardprop.ir.digest import digest
+from shardprop.ir.graph import Graph, Use, Value
+from shardprop.plan.data import Plan, Tensor
+from shardprop.plan.explain import short_dtype
+from shardprop.resharding.resharder import Router
+from shardprop.schedule.build import schedule
+from shardprop.schedule.combining import order
+from shardprop.search.fit import Outcome
+from shardprop.sharding.layout import Layout, Sizes
+from shardprop.strategies.table import Catalogue, Claim
+
+
+def _stale(plan: Plan, difference: str) -> ShardingError:
+    return ShardingError(
+        f"The plan saved for {plan.function} is stale: {difference}. Plan again without plan=, "
+        "and save that."
+    )
+
+
+def check_boundary(
+    plan: Plan, closed: Any, sizes: Sizes, arguments: Sequence[End], results: Sequence[End]
+) -> None:
+    if plan.mesh != sizes:
+        raise _stale(plan, f"it is for the mesh {plan.mesh}, and this is {sizes}")
+    _check_ends(plan, "argument", plan.arguments, arguments, closed.in_avals)
+    _check_ends(plan, "result", plan.results, results, closed.out_avals)
+
+
+def _check_ends(
+    plan: Plan, kind: str, saved: Sequence[Tensor], ends: Sequence[End], avals: Sequence[Any]
+) -> None:
+    for tensor, end, value in zip(saved, ends, map(Value, avals)):
+        # Renaming a parameter changes no signature, so only the path within it counts.
+        before = tensor.name.partition("/")[2], tensor.shape, tensor.dtype
+        now = end.path.partition("/")[2], value.shape, short_dtype(value.dtype)
+        if before != now:
+            shown = [f"{dtype}{list(shape)}" for _, shape, dtype in (before, now)]
+            raise _stale(
+                plan, f"the {kind} {tensor.name} was {shown[0]}, and is now {end.path}, {shown[1]}"
+            )
+        if end.pin:
+            wanted = (
+                end.pin.layout
+                if end.distributed
+                else end.pin.layout.storable(value.shape, plan.mesh)
+            )
+            dims = [
+                tensor.layout.dims[d] if d in end.pin.open else c for d, c in enumerate(wanted.dims)
+            ]
+            ends_as = [
+                x.effective(value.shape, plan.mesh)
+                for x in (Layout(tuple(dims), wanted.partial), tensor.layout)
+            ]
+            if ends_as[0] != ends_as[1]:
+                asked = wanted.show(value.shape, tensor.dtype)
+                raise _stale(
+                    plan, f"the {kind} {end.path} was {tensor.type}, and is now pinned to {asked}"
+                )
+    if len(saved) != len(ends):
+        extra = saved[len(ends)].name if len(saved) > len(ends) else ends[len(saved)].path
+        raise _stale(
+            plan,
+            f"it has {len(saved)} {kind}s, and the function has {len(ends)}; they differ from "
+            f"{extra} on",
+        )
+
+
+def replay(
+    plan: Plan, graph: Graph, catalogue: Catalogue, router: Router, donated: Collection[int]
+) -> Outcome:
+    saved = plan.details.operations
+    if plan.details.graph != digest(graph):
+        raise _stale(plan, _first_difference(plan, graph))
+    # Donation and pins change which ports there are, but not the operations between them.
+    decisions = [each for each in saved if each.name != "port:boundary"]
+    nodes = [op for op in graph.nodes if op.params.get("role") != "boundary"]
+    chosen = {
+        op: catalogue.of[op].get(tuple(Claim(*c) for c in each.claims))
+        for op, each in zip(nodes, decisions)
+    }
+    for port, tensor in [*zip(graph.arguments, plan.arguments), *zip(graph.results, plan.results)]:
+        found = catalogue.of[port].holding(tensor.layout.effective(tensor.shape, plan.mesh))
+        chosen[port] = found if chosen.get(port, found) is found else None
+    for port in graph.arguments[len(plan.arguments) :]:
+        chosen[port] = catalogue.of[port].unsharded
+    valid = {op: choice for op, choice in chosen.items() if choice}
+    if unfit := next((op for op in graph.nodes if op not in valid), None):
+        where = unfit.origin.source() or unfit.tensors[-1].name
+        raise _stale(plan, f"its layout for {unfit.name} at {where} is no longer possible")
+    repeated = [Use(op, index) for op, each in zip(nodes, decisions) for index in each.repeated]
+    again = set(repeated)
+    program = schedule(graph, valid, router, lambda use, *_: use in again)
+    order(program, router.cluster)
+    return Outcome([], valid, repeated, program, Memory(program, donated, router.sizes))
+
+
+def _first_difference(plan: Plan, graph: Graph) -> str:
+    saved = [each for each in plan.details.operations if not each.name.startswith("port:")]
+    ops = [op for op in graph.nodes if op.name != "port"]
+    for before, op in zip(saved, ops):
+        shapes = [tensor.shape for tensor in before.results], [value.shape for value in op.outputs]
+        if (before.name, shapes[0]) != (op.name, shapes[1]):
+            now = f"{op.name} {shapes[1]}, at {op.origin.source()}"
+            return f"it has {before.name} {shapes[0]} where the function has {now}"
+    if len(saved) != len(ops):
+        return f"it has {len(saved)} operations, and the function has {len(ops)}"
+    return "the function has the same operations, but other constants, parameters or operands"

@@ -1,0 +1,151 @@
+"""Reads the text of XLA's optimised HLO: instructions, shapes, replica groups and flops."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardprop.errors import ShardingError
+from shardprop.hardware.presets import Send
+from shardprop.sharding.layout import Sizes
+
+_HEADER = re.compile(r"^(ENTRY )?%?([\w.\-]+) \(.*\) -> .*\{$")
+_INSTRUCTION = re.compile(r"^\s+(ROOT )?%?([\w.\-]+) = (\(.*?\)|\S+) ([\w\-]+)\((.*)$")
+_ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_CALLEES = re.compile(r"(?:calls|to_apply|body|condition)=%?([\w.\-]+)")
+_BRANCHES = re.compile(r"branch_computations=\{([^}]*)\}|(?:true|false)_computation=(%?[\w.\-]+)")
+_LIBRARY_CALL = re.compile(r'custom_call_target="__(cublas\$(gemm|lt)|cudnn\$conv)')
+KINDS = {
+    "all-reduce": "all_reduce",
+    "all-gather": "all_gather",
+    "reduce-scatter": "reduce_scatter",
+    "all-to-all": "all_to_all",
+    "collective-permute": "permute",
+    "collective-broadcast": "permute",
+}
+
+
+class Instruction(NamedTuple):
+    is_root: bool
+    name: str
+    type: str
+    opcode: str
+    rest: str  # its operands and attributes
+
+    @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([\w.\-]+)", self.rest.partition(")")[0])
+
+    @property
+    def callees(self) -> list[str]:
+        return _CALLEES.findall(self.rest)
+
+    @property
+    def branches(self) -> list[str]:
+        names = ",".join(a or b for a, b in _BRANCHES.findall(self.rest))
+        return [name.strip(" %") for name in names.split(",")]
+
+    @property
+    def is_product(self) -> bool:
+        return self.opcode in ("dot", "convolution") or bool(_LIBRARY_CALL.search(self.rest))
+
+    @property
+    def trips(self) -> int | None:
+        """How often its callees run, if XLA knows."""
+        if self.opcode != "while":
+            return 1
+        known = re.search(r'known_trip_count":\{"n":"(\d+)"', self.rest)
+        return int(known[1]) if known else None
+
+
+Computation = dict[str, Instruction]  # in the order in which it runs
+
+
+class Module:
+    def __init__(self, compiled: Any) -> None:
+        self.text = compiled.as_text()
+        partitions = re.search(r"num_partitions=(\d+)", self.text)
+        self.devices = int(partitions[1]) if partitions else 1
+        self.computations: dict[str, Computation] = {}
+        rows: Computation = {}
+        for line in self.text.splitlines():
+            if header := _HEADER.match(line):
+                rows = self.computations[header[2]] = {}
+                if header[1]:
+                    self.entry = header[2]
+            elif found := _INSTRUCTION.match(line):
+                rows[found[2]] = Instruction(bool(found[1]), *found.groups()[1:])
+
+
+def root(rows: Computation) -> Instruction:
+    return next(row for row in rows.values() if row.is_root)
+
+
+def ints(text: str) -> list[int]:
+    return [int(word) for word in re.findall(r"\d+", text)]
+
+
+def dims(type_: str) -> list[int]:
+    return ints(_ARRAY.findall(type_)[0][2])
+
+
+def size(type_: str) -> float:
+    """In bytes, of an array or a tuple."""
+    return sum(int(bits or 8) / 8 * math.prod(ints(d)) for _, bits, d in _ARRAY.findall(type_))
+
+
+def wire_bytes(kind: str, result: str, count: int) -> float:
+    """What one of `count` devices sends for a collective whose result has this type."""
+    if kind == "permute":
+        return size(result)
+    operand = size(result) * {"all_gather": 1 / count, "reduce_scatter": count}.get(kind, 1)
+    return Send.ring(kind, ("",), operand, Sizes({"": count})).wire_bytes
+
+
+def groups(attributes: str, devices: int) -> list[list[int]]:
+    """The devices of a collective's first group, or of each of a permute's pairs."""
+    if pairs := re.search(r"source_target_pairs=\{(\S*)\}", attributes):
+        return [ints(pair) for pair in re.findall(r"\{([\d,]+)\}", pairs[1])]
+    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", attributes):
+        return [ints(listed[1])]
+    if iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=(\S+)", attributes):
+        return [_device_order(iota[2])[: int(iota[1])].tolist()]
+    if named := re.search(r"replica_groups=mesh\[([^\]]*)\]([^{]*)\{([^}]*)\}", attributes):
+        sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", named[1])}
+        order = _device_order(named[2]) if "device_ids" in named[2] else np.arange(devices)
+        index = {name: [0] for name in sizes}
+        for name, before, part in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", named[3]):
+            count = int(part or sizes[name])
+            stride = sizes[name] // (int(before or 1) * count)
+            index[name] = [i + k * stride for i in index[name] for k in range(count)]
+        return [order.reshape(*sizes.values())[np.ix_(*index.values())].ravel().tolist()]
+    if re.search(r"replica_groups=(?!\{\})", attributes):
+        raise ShardingError(f"audit cannot read this XLA's replica groups: {attributes[:200]}")
+    return [list(range(devices))]
+
+
+def _device_order(text: str) -> np.ndarray:
+    if iota := re.search(r"\[([\d,]+)\](?:T\(([\d,]+)\))?", text):
+        order = np.arange(math.prod(ints(iota[1]))).reshape(ints(iota[1]))
+        return (order.transpose(ints(iota[2])) if iota[2] else order).ravel()
+    return np.array(ints(text))
+
+
+def flops(product: Instruction, rows: Computation) -> float:
+    lhs, rhs = (dims(rows[name].type) for name in product.operands[:2])
+    out, rest = dims(product.type), product.rest
+    if labels := re.search(r"dim_labels=\w+_(\w+)->", rest):
+        if "BackwardFilter" in rest:
+            out, rhs = rhs, out
+        elif "BackwardInput" in rest:
+            out = lhs
+        return 2 * math.prod(out) * math.prod(rhs) // rhs[labels[1].index("o")]
+    contracted = re.search(r'lhs_contracting_dim\w*"?[=:][{[]([\d,"]*)', rest)
+    return (
+        2
+        * math.prod(out)
+        * math.prod(lhs[dim] for dim in ints(contracted[1] if contracted else ""))
+    )

@@ -1,0 +1,332 @@
+"""The cheapest steps from one layout to another.
+
+Every step brings a layout nearer its target, so each dimension's cuts are always a prefix of the
+source's, or begin as the target's do. The search is therefore over a small acyclic graph, and for
+sizes that divide, its answer does not depend on the shape.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from shardprop.hardware.presets import Cluster, Send
+from shardprop.resharding import exchange
+from shardprop.sharding.layout import (
+    Axes,
+    Cut,
+    Cuts,
+    Layout,
+    Shape,
+    Sizes,
+    axes_of,
+    block,
+    is_plain,
+)
+
+_MERGED = 0.25  # of a launch: all-reduces that do not depend on each other share one
+_LARGE_LAYER, _LARGE_STACK = 1 << 24, 1 << 29
+_MOST_ROUNDS = 64  # of a direct exchange; beyond it, collectives are always better
+
+
+class Step(NamedTuple):
+    kind: str
+    axes: Axes
+    source: Layout
+    target: Layout
+
+    @property
+    def adds(self) -> bool:
+        return self.kind in ("all_reduce", "reduce_scatter")
+
+    def sends(self, shape: Shape, itemsize: float, sizes: Sizes) -> list[Send]:
+        """Exactly the collectives that running this step launches."""
+        if self.kind != "permute":
+            times = self.slices(shape, itemsize, sizes)
+            return [s._replace(times=times) for s in self._ring(shape, itemsize / times, sizes)]
+        moves = exchange.between(shape, self.source, self.target, sizes)
+        local = self.source.local_shape(shape, sizes)
+        across = itemsize * math.prod(n for d, n in enumerate(local) if d not in moves.dims)
+        return [Send("permute", self.axes, across * math.prod(r.size)) for r in moves.remote()]
+
+    def slices(self, shape: Shape, itemsize: float, sizes: Sizes) -> int:
+        """A large stack is gathered a layer at a time. At once, XLA would hold it twice, because
+        it gathers along the first dimension and then transposes."""
+        if (
+            self.kind != "all_gather"
+            or len(shape) < 3
+            or self.source.dims[0] != self.target.dims[0]
+        ):
+            return 1
+        layers, *rest = self.target.local_shape(shape, sizes)
+        size = math.prod(rest) * itemsize
+        return layers if size >= _LARGE_LAYER and size * layers >= _LARGE_STACK else 1
+
+    def _ring(self, shape: Shape, itemsize: float, sizes: Sizes) -> list[Send]:
+        if self.kind in ("slice", "mask"):
+            return []
+        # A scattered operand is padded first, which the target's shape accounts for.
+        before, after = (end.local_shape(shape, sizes) for end in (self.source, self.target))
+        padded = 1
+        for size, extent, old, new in zip(before, after, self.source.dims, self.target.dims):
+            padded *= extent * sizes.count(axes_of(new[len(old) :])) if new[len(old) :] else size
+        return [Send.ring(self.kind, self.axes, padded * itemsize, sizes)]
+
+
+class _Cost(NamedTuple):
+    """A route's seconds are `fixed + per_byte * bytes`; it holds up to `peak` of the value."""
+
+    fixed: float
+    per_byte: float
+    peak: float
+
+
+class Router:
+    """Finds and prices routes on one cluster, remembering what it has found."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster, self.sizes = cluster, cluster.sizes
+        self._devices = math.prod(self.sizes.values())
+        self._fronts: dict[tuple[object, ...], list[_Cost]] = {}
+        self._routes: dict[tuple[object, ...], tuple[Step, ...]] = {}
+
+    def seconds(self, shape: Shape, itemsize: float, source: Layout, target: Layout) -> float:
+        if source == target:
+            return 0.0
+        size = math.prod(shape) * itemsize
+        front = self._front(shape, source, target)
+        lean = front[0].peak  # never build more of the value than the leanest route does
+        return min([c.fixed + c.per_byte * size for c in front if c.peak <= lean])
+
+    def route(
+        self, shape: Shape, itemsize: float, source: Layout, target: Layout
+    ) -> tuple[Step, ...]:
+        key = shape, itemsize, source, target
+        if key not in self._routes:
+            size, steps = math.prod(shape) * itemsize, []
+            lean = self._front(shape, source, target)[0].peak * (1 + 1e-9)
+            while source != target:
+                ways = self._ways(shape, source, target)
+                step, _ = min(ways, key=lambda w: (w[1].peak > lean, w[1][0] + w[1][1] * size))
+                steps.append(step)
+                source = step.target
+            self._routes[key] = tuple(steps)
+        return self._routes[key]
+
+    def _front(self, shape: Shape, source: Layout, target: Layout) -> list[_Cost]:
+        """The costs of the routes that no other beats in every respect, leanest first."""
+        dims = [
+            (old, new, self._stand_in(size, old, new))
+            for size, old, new in zip(shape, source.dims, target.dims)
+            if old or new
+        ]
+        dims.sort()
+        key = (*dims, source.partial, target.partial)
+        if key not in self._fronts:
+            olds, news, shape = zip(*dims) if dims else ((), (), ())
+            source, target = Layout(olds, source.partial), Layout(news, target.partial)
+            ends = max(self._share(shape, source), self._share(shape, target))
+            costs = [cost for _, cost in self._ways(shape, source, target)]
+            front: list[_Cost] = []
+            for cost in sorted(costs or [_Cost(0, 0, ends)], key=lambda c: (c.peak, c)):
+                if not any(c.fixed <= cost.fixed and c.per_byte <= cost.per_byte for c in front):
+                    front.append(cost)
+            self._fronts[key] = front
+        return self._fronts[key]
+
+    def _stand_in(self, size: int, old: Cuts, new: Cuts) -> int:
+        """One size for all that both sets of cuts, and the same further axes, divide."""
+        even = self._devices
+        for cuts in old, new:
+            count = 1
+            for axis, runs in cuts:
+                count *= self.sizes[axis]
+                even *= runs
+            if size % count:
+                return size
+        return math.gcd(size, even)
+
+    def _share(self, shape: Shape, layout: Layout) -> float:
+        return math.prod(layout.local_shape(shape, self.sizes)) / math.prod(shape)
+
+    def _ways(self, shape: Shape, source: Layout, target: Layout) -> Iterator[tuple[Step, _Cost]]:
+        held = self._share(shape, source)
+        for step in _Moves(shape, source, target, self.sizes).steps():
+            fixed, per_byte = self._price(shape, step)
+            for rest in self._front(shape, step.target, target):
+                yield (
+                    step,
+                    _Cost(fixed + rest.fixed, per_byte + rest.per_byte, max(held, rest.peak)),
+                )
+
+    def _price(self, shape: Shape, step: Step) -> tuple[float, float]:
+        copy = self.cluster.hardware.compute_seconds(0, self._share(shape, step.target))
+        if step.kind in ("slice", "mask"):
+            # A mask puts off a reduction, which could else have shared an earlier launch.
+            delay = _MERGED / 8 * self.cluster.hardware.latency * (step.kind == "mask")
+            return delay, copy / 4  # usually fused into whatever reads it
+        latency, bandwidth = self.cluster.rates(step.kind, step.axes)
+        if step.kind == "permute":
+            rounds, share = _exchange_estimate(shape, step.source, step.target, self.sizes)
+            return latency * rounds, share / bandwidth + copy / 4
+        (send,) = step.sends(shape, 1 / math.prod(shape), self.sizes)
+        changed = sum(old != new for old, new in zip(step.source.dims, step.target.dims))
+        if step.kind == "all_gather" and changed > 1 and self.cluster.hardware.platform == "cpu":
+            return latency, send.wire_bytes / bandwidth + copy  # sorting the blocks is a slow pass
+        return latency * (_MERGED if step.kind == "all_reduce" else 1), send.wire_bytes / bandwidth
+
+
+def _exchange_estimate(
+    shape: Shape, source: Layout, target: Layout, sizes: Sizes
+) -> tuple[int, float]:
+    """The rounds of a direct exchange and the share of the value sent, without scheduling it."""
+    rounds, share = 1, 1.0
+    for size, old, new in zip(shape, source.dims, target.dims):
+        runs = [max((cut.runs for cut in cuts), default=1) for cuts in (old, new)]
+        have, want = (block(size, cuts, sizes) // n for cuts, n in zip((old, new), runs))
+        ragged = bool(old and new and have % want and want % have)
+        parts = runs[1] * (-(-want // have) + ragged)
+        if old != new:
+            rounds *= parts
+        share *= parts * min(have, want) / size
+    return rounds, share
+
+
+class _Moves:
+    """The single steps that bring `source` nearer to `target`."""
+
+    def __init__(self, shape: Shape, source: Layout, target: Layout, sizes: Sizes) -> None:
+        self.shape, self.source, self.target, self.sizes = shape, source, target, sizes
+        self.kept = [self._shared_prefix(dim) for dim in range(len(shape))]
+
+    def steps(self) -> Iterator[Step]:
+        source, target = self.source, self.target
+        if source == target:
+            return
+        used = source.cut_axes + source.partial
+        dims, axes = self._grow(source.dims, [a for a in self.sizes if a not in used])
+        if axes:  # slicing is free, and makes every later step smaller
+            yield Step("slice", axes, source, Layout(dims, source.partial))
+            return
+        pending = [axis for axis in source.partial if axis not in target.partial]
+        wrong = [a for cuts, kept in zip(source.dims, self.kept) for a in axes_of(cuts[kept:])]
+        # Between equals, minor dimensions go first: XLA transposes them, best while they are small.
+        found = itertools.chain(self._reductions(pending), self._relocations(wrong[::-1]))
+        yield from dict.fromkeys(found)
+        if not pending:
+            yield from self._finishes(wrong)
+
+    def _reductions(self, pending: list[str]) -> Iterator[Step]:
+        source = self.source
+        for group in _groups(pending):
+            partial = tuple(axis for axis in source.partial if axis not in group)
+            dims, axes = self._grow(source.dims, group)
+            if len(axes) == len(group):
+                yield Step("reduce_scatter", axes, source, Layout(dims, partial))
+            else:
+                axes = self.sizes.ordered(group)
+                yield Step("all_reduce", axes, source, Layout(source.dims, partial))
+
+    def _relocations(self, wrong: list[str]) -> Iterator[Step]:
+        source = self.source
+        for group in _groups(wrong):
+            fewer, axes = self._shrink(group)
+            if len(axes) < len(group):
+                continue
+            dims, placed = self._grow(fewer, group)
+            changes = [(a, b, c) for a, b, c in zip(source.dims, fewer, dims) if a != b != c]
+            if len(placed) == len(group) and all(self._restrides(*c) for c in changes):
+                yield Step("all_to_all", axes, source, Layout(dims, source.partial))
+            else:
+                yield Step("all_gather", axes, source, Layout(fewer, source.partial))
+
+    def _finishes(self, wrong: list[str]) -> Iterator[Step]:
+        source, target = self.source, self.target
+        unmasked = [axis for axis in target.partial if axis not in source.partial]
+        dims, axes = self._shrink([axis for axis in wrong if axis in unmasked])
+        if axes and all(map(is_plain, source.dims)):  # a shard among zeros is a partial sum
+            yield Step("mask", axes, source, Layout(dims, tuple(sorted(source.partial + axes))))
+        if source.dims == target.dims:
+            yield Step("mask", tuple(unmasked), source, target)
+        elif any(axis in target.cut_axes for axis in self.sizes) and wrong:
+            yield from self._exchanges(wrong)
+
+    def _exchanges(self, wrong: list[str]) -> Iterator[Step]:
+        """Straight to the target. If that takes several rounds, its replicas may instead fetch
+        a part each, and gather them afterwards."""
+        source, goals, most = self.source, [self.target.dims], _MOST_ROUNDS
+        spare = tuple(Cut(axis) for axis in wrong if axis not in self.target.cut_axes)
+        for dim, cuts in enumerate(self.target.dims if spare else ()):
+            if (
+                self.kept[dim] < len(cuts)
+                and is_plain(cuts)
+                and self._nests(dim, cuts, cuts + spare)
+            ):
+                goals.append((*goals[0][:dim], cuts + spare, *goals[0][dim + 1 :]))
+        for dims in goals:
+            after = Layout(dims, source.partial)
+            rounds, _ = _exchange_estimate(self.shape, source, after, self.sizes)
+            if rounds <= most:
+                most = rounds - 1
+                changed = [a + b for a, b in zip(source.dims, dims) if a != b]
+                axes = self.sizes.ordered(axis for cuts in changed for axis in axes_of(cuts))
+                yield Step("permute", axes, source, after)
+
+    def _restrides(self, old: Cuts, fewer: Cuts, new: Cuts) -> bool:
+        """Whether an all-to-all can cut one dimension by the same axis in other runs."""
+        if not len(old) == len(new) == len(fewer) + 1 or old[-1].axis != new[-1].axis:
+            return False
+        few, many = sorted((old[-1].runs, new[-1].runs))
+        return many % (few * self.sizes[old[-1].axis]) == 0
+
+    def _nests(self, dim: int, fewer: Cuts, more: Cuts) -> bool:
+        """Whether the shards of `more` tile those of `fewer`, which uneven ones may not."""
+        size, parts = self.shape[dim], self.sizes.count(axes_of(more[len(fewer) :]))
+        return not fewer or block(size, fewer, self.sizes) == parts * block(size, more, self.sizes)
+
+    def _shared_prefix(self, dim: int) -> int:
+        old, new = self.source.dims[dim], self.target.dims[dim]
+        if old == new:
+            return len(old)
+        length = min(len(old), len(new))
+        while length and not (
+            old[:length] == new[:length]
+            and self._nests(dim, old[:length], old)
+            and self._nests(dim, new[:length], new)
+        ):
+            length -= 1
+        return length
+
+    def _grow(self, dims: tuple[Cuts, ...], pool: Collection[str]) -> tuple[tuple[Cuts, ...], Axes]:
+        """Add the target's next cuts, as far as their axes are in `pool`."""
+        grown, added = [], list[str]()
+        for dim, (cuts, goal) in enumerate(zip(dims, self.target.dims)):
+            length = len(cuts)
+            if length <= self.kept[dim]:
+                while length < len(goal) and goal[length].axis in pool:
+                    length += 1
+                while length > len(cuts) and not self._nests(dim, goal[:length], goal):
+                    length -= 1
+            added += axes_of(goal[len(cuts) : length])
+            grown.append(cuts + goal[len(cuts) : length])
+        return tuple(grown), tuple(added)
+
+    def _shrink(self, pool: Collection[str]) -> tuple[tuple[Cuts, ...], Axes]:
+        """Drop the last cuts that the target lacks, as far as their axes are in `pool`."""
+        shrunk, dropped = [], list[str]()
+        for dim, cuts in enumerate(self.source.dims):
+            length = len(cuts)
+            while length > self.kept[dim] and cuts[length - 1].axis in pool:
+                length -= 1
+            while not self._nests(dim, cuts[:length], cuts):
+                length += 1
+            dropped += axes_of(cuts[length:])
+            shrunk.append(cuts[:length])
+        return tuple(shrunk), tuple(dropped)
+
+
+def _groups(axes: list[str]) -> Iterator[Axes]:
+    for count in range(len(axes), 0, -1):
+        yield from itertools.combinations(axes, count)

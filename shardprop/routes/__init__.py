@@ -1,1 +1,0 @@
-"""Moving a value between layouts: finding the cheapest steps, and running them."""

@@ -1,0 +1,1 @@
+"""The program: the instructions that each device runs, in order."""

@@ -1,0 +1,56 @@
+"""Descent to a cheap state: one exact solve after another, each placing some axes anew."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from shardprop.search.candidates import Move
+from shardprop.search.problem import Problem, State
+from shardprop.sharding.layout import Axes
+
+_MOST_JOINT_WORK = 60_000  # below it, all axes are solved at once, which is exact
+_MOST_PASSES = 4
+_GAIN = 1e-4  # a smaller relative gain is not worth another pass
+
+
+class Search:
+    def __init__(self, problem: Problem, axes: Axes, tick: Callable[[], None]) -> None:
+        self.problem, self.axes, self.tick = problem, axes, tick
+        self.exact = len(axes) == 1 or problem.work(Move(axes)) <= _MOST_JOINT_WORK
+        self.singles = [Move((axis,)) for axis in axes]
+        self.pairs = [Move(pair, together=True) for pair in itertools.combinations(axes, 2)]
+
+    def from_scratch(self) -> State:
+        """Sweeps stop in local optima, so they start from several places and then combine."""
+        problem = self.problem
+        if self.exact:
+            return self.from_states([problem.propagated])
+        starts = [self._sweep(problem.propagated, self.singles)]
+        for first in range(len(self.axes)):
+            starts.append(
+                self._sweep(problem.unsharded, self.singles[first:] + self.singles[:first])
+            )
+        return self.from_states(starts)
+
+    def from_states(self, states: Sequence[State], passes: int = _MOST_PASSES) -> State:
+        if self.exact:
+            return self._sweep(states[0], [Move(self.axes)])
+        state, cost = self.problem.solve(self.problem.among(states))
+        moves = self.pairs + self.singles
+        idle = 0
+        for move in moves * passes:
+            self.tick()
+            found, cheaper = self.problem.solve(self.problem.around(state, move))
+            idle = 1 if cheaper < cost * (1 - _GAIN) else idle + 1
+            if cheaper < cost:
+                state, cost = found, cheaper
+            if idle == len(moves):
+                break
+        return state
+
+    def _sweep(self, state: State, moves: Sequence[Move]) -> State:
+        for move in moves:
+            self.tick()
+            state, _ = self.problem.solve(self.problem.around(state, move))
+        return state

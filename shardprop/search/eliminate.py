@@ -1,0 +1,113 @@
+"""Exact minimisation of a sum of cost tables over discrete variables.
+
+Variables are eliminated one at a time, which solves most programs outright: a training step is a
+narrow ladder. Where that would need tables too large, HiGHS gets what chains and trees leave.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardprop.search.programme import solve_programme
+
+_MOST_ENTRIES = 1 << 19  # in one table
+
+Scope = tuple[int, ...]
+
+
+class Eliminator:
+    """Solves any costs on one structure: tables on `scopes`, each of one variable or of two."""
+
+    def __init__(self, scopes: Sequence[Scope], typical_sizes: Sequence[int]) -> None:
+        self.order, self.rests, self.chains = _order(scopes, typical_sizes)
+        self.rank = {variable: rank for rank, variable in enumerate(self.order)}
+        self.axes = [(variable, *rest) for variable, rest in zip(self.order, self.rests)]
+        self.entries = [self._entry(scope) for scope in scopes]
+        self.messages = [self._entry(rest) if rest else None for rest in self.rests]
+
+    def _entry(self, scope: Scope) -> tuple[int, bool, tuple[slice | None, ...]]:
+        """The bucket that a table falls in, and how to align it with that bucket's axes."""
+        bucket = min([self.rank[variable] for variable in scope])
+        index = tuple([slice(None) if each in scope else None for each in self.axes[bucket]])
+        return bucket, self.rank[scope[0]] != bucket, index
+
+    def work(self, sizes: Sequence[int]) -> list[int]:
+        """The entries of each table that elimination would build."""
+        return [math.prod([sizes[variable] for variable in axes]) for axes in self.axes]
+
+    def solve(self, tables: Sequence[np.ndarray], sizes: Sequence[int]) -> list[int]:
+        """The value of each variable in a cheapest assignment. Ties go to the lowest."""
+        fits = max(self.work(sizes), default=0) <= _MOST_ENTRIES
+        count = len(self.order) if fits else self.chains
+        buckets: list[list[np.ndarray]] = [[] for _ in self.order]
+        for table, (bucket, flipped, index) in zip(tables, self.entries):
+            buckets[bucket].append((table.T if flipped else table)[index])
+        totals = []
+        for parts, message in zip(buckets[:count], self.messages):
+            total = parts[0]
+            for part in parts[1:]:
+                total = total + part
+            totals.append(total)
+            if message:
+                buckets[message[0]].append(np.minimum.reduce(total)[message[2]])
+        values = [0] * len(self.order)
+        for variable, value in self._solve_core(buckets, count, sizes).items():
+            values[variable] = value
+        for axes, total in zip(reversed(self.axes[:count]), reversed(totals)):
+            values[axes[0]] = int(total[(slice(None), *[values[v] for v in axes[1:]])].argmin())
+        return values
+
+    def _solve_core(
+        self, buckets: list[list[np.ndarray]], first: int, sizes: Sequence[int]
+    ) -> dict[int, int]:
+        costs: dict[Scope, np.ndarray] = {}
+        for axes, parts in zip(self.axes[first:], buckets[first:]):
+            for part in parts:
+                scope = tuple(v for v, size in zip(axes, part.shape) if size > 1)
+                costs[scope] = costs.get(scope, 0) + part.squeeze()
+        costs.pop((), None)
+        return solve_programme(costs, sizes) if costs else {}
+
+
+def _order(scopes: Sequence[Scope], sizes: Sequence[int]) -> tuple[list[int], list[Scope], int]:
+    """An order, each variable's neighbours when it goes, and how many go with at most two."""
+    near: list[set[int]] = [set() for _ in sizes]
+    for scope in scopes:
+        if len(scope) == 2:
+            near[scope[0]].add(scope[1])
+            near[scope[1]].add(scope[0])
+
+    def priority(variable: int) -> tuple[int, int, int]:
+        others = near[variable]
+        if len(others) <= 2:
+            return 0, len(others), variable
+        missing = (
+            sum([len(others - near[other]) - 1 for other in others])
+            if len(others) < 24
+            else 1 << 20
+        )
+        return 1 + missing, math.prod([sizes[other] for other in others]), variable
+
+    current = {variable: priority(variable) for variable in range(len(sizes))}
+    order: list[int] = []
+    heap, chains = sorted(current.values()), None
+    while heap:
+        entry = heapq.heappop(heap)
+        if current.get(variable := entry[2]) != entry:
+            continue
+        del current[variable]
+        chains = len(order) if chains is None and entry[0] else chains
+        order.append(variable)
+        for other in near[variable]:
+            near[other] |= near[variable]
+            near[other] -= {other, variable}
+        for other in near[variable]:
+            current[other] = priority(other)
+            heapq.heappush(heap, current[other])
+    rank = {variable: index for index, variable in enumerate(order)}
+    rests = [tuple(sorted(near[variable], key=rank.__getitem__)) for variable in order]
+    return order, rests, len(order) if chains is None else chains

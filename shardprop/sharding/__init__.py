@@ -1,0 +1,1 @@
+"""Layouts and meshes: how a value lies on the devices."""

@@ -1,0 +1,1 @@
+"""The ways in which each operation can run on a mesh, and the decisions that pick among them."""

@@ -1,0 +1,37 @@
+"""Classes of dimensions: those that factors tie together, across a whole graph."""
+
+from __future__ import annotations
+
+from shardprop.ir.graph import Graph, Op, Value
+from shardprop.rules.vocabulary import Factor
+from shardprop.strategies.table import Catalogue
+
+Dim = tuple[Value, int]
+
+
+class DimClasses:
+    """Joins the dimensions that an operation shards together without moving anything."""
+
+    def __init__(self, graph: Graph, catalogue: Catalogue) -> None:
+        self._parents: dict[Dim, Dim] = {}
+        for op in graph.nodes:
+            tensors = op.tensors
+            for factor in catalogue.of[op].rule.factors.values():
+                if len(factor.places) > 1 and not factor.exchanges:
+                    dims = [(tensors[t], d) for t, d, runs in factor.places if runs == 1]
+                    dims = [dim for dim in dims if dim[0].producer]
+                    for value, dim in dims[1:]:
+                        if value.shape[dim] == dims[0][0].shape[dims[0][1]]:
+                            self._parents[self.find((value, dim))] = self.find(dims[0])
+
+    def find(self, dim: Dim) -> Dim:
+        root, parents = dim, self._parents
+        while (parent := parents.get(root, root)) != root:
+            root = parent
+        while dim != root:
+            parents[dim], dim = root, parents[dim]
+        return root
+
+    def of(self, op: Op, factor: Factor) -> list[Dim]:
+        tensors = op.tensors
+        return [self.find((tensors[place.tensor], place.dim)) for place in factor.places]

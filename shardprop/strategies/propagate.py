@@ -1,0 +1,147 @@
+"""Spread known layouts through a graph, forward and backward, with no cost model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+from shardprop.ir.constants import is_zero
+from shardprop.ir.graph import Graph, Op, Value
+from shardprop.sharding.layout import Cuts, Layout
+from shardprop.strategies.table import Catalogue, Choice, Choices, Claim, in_order
+
+_MOST_SWEEPS = 16  # each sweep carries a layout along any path that does not turn round
+
+# Whether an operation may run with this choice.
+Allowed = Callable[[Op, Choice], bool]
+
+
+def propagate(
+    graph: Graph,
+    catalogue: Catalogue,
+    given: Mapping[Value, Layout],
+    allowed: Allowed = lambda op, choice: True,
+    backward: bool = False,
+) -> dict[Op, Choice]:
+    """A choice for every node, from the `given` layouts and the graph's pins."""
+    layouts = dict(given)
+    merges = [_Merge(op, catalogue.of[op], allowed) for op in graph.nodes]
+    for sweep in range(_MOST_SWEEPS):
+        changed = False
+        for merge in reversed(merges) if backward else merges:
+            changed |= merge.visit(layouts, backward)
+        if not changed and sweep:
+            break
+        backward = not backward
+    return {merge.op: merge.choice for merge in merges}
+
+
+class _Merge:
+    """One operation's claims so far. An axis, once claimed, is never offered again."""
+
+    __slots__ = ("allowed", "choice", "choices", "op", "owners", "seen", "spent")
+
+    def __init__(self, op: Op, choices: Choices, allowed: Allowed) -> None:
+        self.op, self.choices, self.allowed, self.choice = op, choices, allowed, choices.unsharded
+        self.spent: set[str] = set()
+        self.owners: dict[object, int] = {}  # the tensor that first claimed each factor
+        self.seen: list[Layout | None] | None = None
+
+    def visit(self, layouts: dict[Value, Layout], backward: bool) -> bool:
+        """Merge the tensors' layouts, and refine them in turn. Returns whether any changed."""
+        op, tensors = self.op, self.op.tensors
+        known = [layouts.get(value) for value in tensors]
+        if known == self.seen or not (op.pins or any(known)):
+            return False
+        order = list(range(len(tensors)))
+        for tensor in order[len(op.inputs) :] + order[: len(op.inputs)] if backward else order:
+            if layout := known[tensor]:
+                for dim, cuts in enumerate(layout.dims):
+                    if cuts and not self.spent.issuperset([cut.axis for cut in cuts]):
+                        self._claim_dim(tensor, dim, cuts)
+        self._claim_partials(known, backward)
+        changed = False
+        for tensor, (value, mine) in enumerate(zip(tensors, self.choice.layouts)):
+            if value.producer and mine != known[tensor] and (any(mine.dims) or mine.partial):
+                refined = _refine(known[tensor], mine, made_here=tensor >= len(op.inputs))
+                changed |= refined != known[tensor]
+                layouts[value] = known[tensor] = refined
+        self.seen = known
+        return changed
+
+    def _try(self, claims: Iterable[Claim]) -> bool:
+        choice = self.choices.get(in_order((*self.choice.claims, *claims)))
+        if choice is None or not self.allowed(self.op, choice):
+            return False
+        self.choice = choice
+        return True
+
+    def _claim_dim(self, tensor: int, dim: int, cuts: Cuts) -> None:
+        factors = sorted(self.choices.at(tensor, dim), key=lambda found: found[1])
+        owner = factors[0][0] if factors else (tensor, dim)
+        if self.owners.get(owner, tensor) != tensor:
+            return
+        parts = segment = 1
+        for index, (axis, runs) in enumerate(cuts):
+            if axis in self.spent and not self._holds(tensor, dim, cuts[: index + 1]):
+                return  # the later axes would cut other pieces than they do now
+            segment = segment if index and runs == cuts[index - 1].runs else runs * parts
+            self.owners[owner] = tensor
+            if axis not in self.spent:
+                self.spent.add(axis)
+                self._claim_cut(tensor, dim, cuts[: index + 1], factors, (segment, runs * parts))
+            parts *= self.choices.sizes[axis]
+
+    def _claim_cut(
+        self,
+        tensor: int,
+        dim: int,
+        cuts: Cuts,
+        factors: list[tuple[int, int]],
+        runs: tuple[int, int],
+    ) -> None:
+        """Give the last cut's axis to a factor, if one then cuts the dimension just so."""
+        before = self.choice
+        for count in dict.fromkeys(runs):
+            for factor, outer in sorted(factors, key=lambda found: -found[1]):
+                if count % outer == 0 and self._try([Claim(factor, count // outer, cuts[-1].axis)]):
+                    if self._holds(tensor, dim, cuts):
+                        return
+                    self.choice = before
+
+    def _holds(self, tensor: int, dim: int, cuts: Cuts) -> bool:
+        return self.choice.layouts[tensor].dims[dim][: len(cuts)] == cuts
+
+    def _claim_partials(self, known: list[Layout | None], backward: bool) -> None:
+        """Keep a sum partial where the operation is linear in it; otherwise it is reduced first."""
+        inputs = self.op.inputs
+        for tensor, layout in enumerate(known):
+            if not layout or not layout.partial or (tensor >= len(inputs)) != backward:
+                continue
+            for axis in layout.partial:
+                for index, factor in enumerate(self.choices.factors):
+                    operands = [t for t in factor.partial if t < len(inputs)]
+                    ready = backward or all(
+                        is_zero(inputs[t])
+                        or (axis in each.partial if (each := known[t]) else False)
+                        for t in operands
+                    )
+                    takes = tensor in factor.partial and (backward or not factor.places)
+                    if (
+                        takes
+                        and ready
+                        and axis not in self.spent
+                        and self._try([Claim(index, 1, axis)])
+                    ):
+                        self.spent.add(axis)
+
+
+def _refine(known: Layout | None, offered: Layout, made_here: bool) -> Layout:
+    """Replicated yields to sharded. Only its producer can make a value partial."""
+    known = known or Layout.whole(len(offered.dims))
+    used = {*known.cut_axes, *known.partial}
+    dims = tuple(
+        new if new[: len(old)] == old and used.isdisjoint(c.axis for c in new[len(old) :]) else old
+        for old, new in zip(known.dims, offered.dims)
+    )
+    added = [axis for axis in offered.partial if axis not in used] if made_here else []
+    return Layout(dims, tuple(sorted([*known.partial, *added])))

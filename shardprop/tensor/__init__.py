@@ -1,0 +1,1 @@
+"""Specs, layout inference and `DistTensor`: layouts as users handle them."""
