@@ -5,9 +5,9 @@ from shardprop.api.best_mesh import best_mesh
 from shardprop.api.jit import jit
 from shardprop.api.local import local
 from shardprop.api.pins import AUTO, by_path
+from shardprop.api.plan import Plan
 from shardprop.errors import MemoryLimitError, ShardingError
 from shardprop.hardware.presets import Hardware
-from shardprop.plan.data import Plan
 from shardprop.report.audit import audit
 from shardprop.rules.registry import register_rule
 from shardprop.rules.vocabulary import Factor, Place, Rule

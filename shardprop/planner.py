@@ -18,10 +18,11 @@ from rich.console import Console
 from shardprop import compat
 from shardprop.errors import MemoryLimitError, ShardingError
 from shardprop.frontend.build import End, build_graph
-from shardprop.hardware.presets import Cluster, Hardware
+from shardprop.hardware.cluster import Cluster
+from shardprop.hardware.presets import Hardware
 from shardprop.ir.graph import Graph
 from shardprop.lower.emit import Emitter
-from shardprop.plan.data import Plan
+from shardprop.plan.data import PlanData
 from shardprop.plan.explain import Explainer
 from shardprop.plan.record import Recorder, versions
 from shardprop.plan.replay import check_boundary, replay
@@ -29,9 +30,8 @@ from shardprop.resharding.resharder import Router
 from shardprop.rules.registry import RULES
 from shardprop.search.fit import Optimiser, Outcome
 from shardprop.sharding.layout import Pin, Sizes
-from shardprop.sharding.mesh import AnyMesh, with_auto_axes
+from shardprop.sharding.mesh import AnyMesh, layout_on, with_auto_axes
 from shardprop.strategies.table import Catalogue
-from shardprop.tensor.dist_tensor import layout_on
 from shardprop.units import show_bytes
 
 MOST_NODES = 1_000_000
@@ -59,9 +59,9 @@ class Request:
     donated: Sequence[int] = ()
     limit: int | None = None
     spend: bool = False
-    saved: Plan | None = None
+    saved: PlanData | None = None
 
-    def with_boundary(self, plan: Plan) -> Request:
+    def with_boundary(self, plan: PlanData) -> Request:
         """The same request with every argument and result pinned as `plan` has it."""
 
         def pinned(ends: Sequence[End], tensors: Sequence[Any]) -> list[End]:

@@ -1,4 +1,4 @@
-"""Bytes and seconds, to and from text."""
+"""Bytes, seconds and types, to and from text."""
 
 from __future__ import annotations
 
@@ -42,3 +42,8 @@ def show_seconds(seconds: float) -> str:
 def show_flops(flops: float) -> str:
     power = min(int(math.log10(max(flops, 1))) // 3, 5)
     return f"{flops / 1000**power:.3g} {' KMGTP'[power].strip()}FLOP"
+
+
+def short_dtype(dtype: object) -> str:
+    text = str(dtype).replace("bfloat", "bf").replace("float", "f").replace("complex", "c")
+    return text.replace("uint", "u").replace("int", "i") if dtype is not None else "ref"

@@ -10,8 +10,8 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from shardprop.api.jit import jit
 from shardprop.api.pins import ByPath
+from shardprop.api.plan import Plan
 from shardprop.errors import MemoryLimitError, ShardingError
-from shardprop.plan.data import Plan
 
 _DEFAULT_AXES = "data", "model"
 

@@ -13,13 +13,13 @@ from shardprop import compat
 from shardprop.api import hosts
 from shardprop.api.boundary import Slot, place, with_explicit_types
 from shardprop.api.pins import is_tensor
+from shardprop.api.plan import Plan
 from shardprop.api.traced import Traced, type_of
 from shardprop.errors import MemoryLimitError, ShardingError
 from shardprop.frontend.build import End
 from shardprop.ir.digest import digest
 from shardprop.ir.fingerprint import short_hash
 from shardprop.ir.graph import Op
-from shardprop.plan.data import Plan
 from shardprop.planner import MARGIN, Planned
 from shardprop.report.audit import peak_bytes
 from shardprop.units import show_bytes

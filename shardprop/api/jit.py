@@ -16,10 +16,10 @@ from shardprop.api.cache import Habit, cache_for
 from shardprop.api.executable import Executable, OtherSignature
 from shardprop.api.options import Options
 from shardprop.api.pins import is_tensor, leaf_paths
+from shardprop.api.plan import Plan
 from shardprop.api.signature import Form, Signature
 from shardprop.api.traced import Traced, explicit_types, sharding_of, type_of
 from shardprop.hardware.presets import Hardware
-from shardprop.plan.data import Plan
 from shardprop.sharding.mesh import AnyMesh
 
 

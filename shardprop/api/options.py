@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 from shardprop import compat
 from shardprop.api import hosts
 from shardprop.api.pins import named_shardings
+from shardprop.api.plan import Plan
 from shardprop.errors import ShardingError
 from shardprop.hardware.presets import Hardware, hardware_for
-from shardprop.plan.data import Plan
 from shardprop.sharding.mesh import AnyMesh, check_mesh, find_mesh
 from shardprop.units import parse_bytes
 

@@ -18,13 +18,13 @@ from shardprop.api.signature import Form, Signature
 from shardprop.api.state import match_state
 from shardprop.errors import ShardingError
 from shardprop.frontend.build import End
-from shardprop.frontend.trace import equations, trace
+from shardprop.frontend.trace import trace
 from shardprop.ir.fingerprint import Fingerprint
 from shardprop.ir.graph import Value
+from shardprop.ir.jaxprs import equations
 from shardprop.planner import Request
 from shardprop.sharding.layout import Layout, Pin, Sizes
-from shardprop.sharding.mesh import AnyMesh, same_devices, with_auto_axes
-from shardprop.tensor.dist_tensor import layout_on
+from shardprop.sharding.mesh import AnyMesh, layout_on, same_devices, with_auto_axes
 
 
 def type_of(leaf: Any) -> Any:

@@ -6,10 +6,9 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardprop.hardware.presets import Cluster, Send
+from shardprop.hardware.cluster import Cluster, Send
 from shardprop.resharding.arrays import is_widened_on_cpu
-from shardprop.schedule.build import Program, Task
-from shardprop.sharding.layout import Axes
+from shardprop.schedule.build import Program, Task, lockstep_axes
 
 
 class Launch(NamedTuple):
@@ -80,23 +79,3 @@ def _add_region(total: Tally, task: Task, cluster: Cluster) -> None:
         bodies[0].launches.append(Launch(task, Send.ring("all_reduce", axes, 1, cluster.sizes), 1))
     for body, block in zip(bodies, task.op.blocks):
         total.add(body, 1 if block.trips is None else block.trips)
-
-
-def lockstep_axes(loop: Task) -> Axes:
-    """The axes over which a vmapped loop must agree to go on: none, if each device only steps
-    the rows that it tests, and never communicates."""
-    (going,), carries = (body.results for body in loop.bodies)
-    rows = going.layout.dims
-    alone = all(c.layout.dims[: len(rows)] == rows and not c.layout.partial for c in carries)
-    if alone and not loop.op.outside and not any(map(_communicates, loop.bodies)):
-        return ()
-    return going.layout.cut_axes
-
-
-def _communicates(program: Program) -> bool:
-    return any(
-        (task.step and task.step.kind not in ("slice", "mask"))
-        or (task.choice and task.choice.effort.sends)
-        or (task.op.name == "while" and task.bodies and lockstep_axes(task))
-        for task in program.walk()
-    )

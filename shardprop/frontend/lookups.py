@@ -18,6 +18,7 @@ from shardprop.frontend.grids import Grid
 from shardprop.frontend.slices import is_join, ranges_of
 from shardprop.ir.constants import known
 from shardprop.ir.graph import Value
+from shardprop.rules.lookups import window_shape
 
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "scatter": lambda old, new: new,
@@ -27,13 +28,6 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "scatter-min": lax.min,
     "scatter-max": lax.max,
 }
-
-
-def window_shape(numbers: Any, operand: Value, updates: Value) -> list[int]:
-    """The extent of one update of a scatter, along each dimension of its operand."""
-    sizes = (updates.shape[d] for d in numbers.update_window_dims)
-    flat = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    return [1 if d in flat else next(sizes) for d in range(len(operand.shape))]
 
 
 def _columns(indices: Value, indexed: Sequence[int]) -> dict[int, Value]:

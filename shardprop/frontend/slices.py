@@ -13,8 +13,7 @@ from typing import Any
 from jax import lax
 
 from shardprop.frontend.builder import Builder, Rewrite
-from shardprop.ir.graph import Op, Value
-from shardprop.resharding.exchange import Piece
+from shardprop.ir.graph import Op, Piece, Value
 
 _Range = tuple[Value | None, int, int]  # with no value, `length` fill values
 _MOST_MERGED = 4

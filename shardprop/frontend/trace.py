@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,11 +48,3 @@ def _evaluate(closed: Any, *operands: Any) -> list[Any]:
             results = results if primitive.multiple_results else [results]
         values.update(zip(eqn.outvars, results))
     return read(jaxpr.outvars)
-
-
-def equations(jaxpr: Any, times: int = 1) -> Iterator[tuple[Any, int]]:
-    """A jaxpr's equations at any depth, each with how often its scans repeat it."""
-    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
-        yield eqn, times
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from equations(inner, times * eqn.params.get("length", 1))

@@ -60,6 +60,14 @@ class Value:
         return Value(jax.core.ShapedArray(tuple(shape), self.dtype))
 
 
+class Piece(NamedTuple):
+    """Part of a `join`'s result: a range of an operand, or with None, `length` fill values."""
+
+    operand: int | None
+    start: int
+    length: int
+
+
 @dataclass(eq=False, slots=True)
 class Op:
     """A primitive, a region such as a loop, or a port.

@@ -8,10 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from shardprop.cost.timeline import lockstep_axes
 from shardprop.rules.reductions import extreme_over
 from shardprop.rules.shard import Shard
-from shardprop.schedule.build import Program, Task
+from shardprop.schedule.build import Program, Task, lockstep_axes
 from shardprop.sharding.layout import Sizes
 
 Body = Callable[..., list[Any]]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -69,9 +68,9 @@ class Details(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Plan:
+class PlanData:
     """The layout of every value of one function on one mesh. Figures are modelled, for one device
-    and one call."""
+    and one call. Users get it as an `sp.Plan`, which adds the reports."""
 
     function: str
     mesh: Sizes
@@ -105,69 +104,3 @@ class Plan:
     def seconds(self) -> float:
         """Computing and communicating, with no overlap."""
         return self.compute_seconds + self.communication_seconds
-
-    # The modules behind these methods read a Plan, so they are imported only when called.
-
-    def __str__(self) -> str:
-        from shardprop.report.text import summary_text
-
-        return summary_text(self)
-
-    __repr__ = __str__
-
-    def __rich__(self) -> Any:
-        from shardprop.report.text import summary
-
-        return summary(self)
-
-    def program(self) -> str:
-        """Every operation, with the layouts of its operands and results and its source line."""
-        from shardprop.report.text import program_text
-
-        return program_text(self)
-
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page, which is also written to `path` if that is given."""
-        from shardprop.report.html import to_html
-
-        return to_html(self, path)
-
-    def _repr_html_(self) -> str:
-        from shardprop.report.html import notebook_view
-
-        return notebook_view(self)
-
-    def check(
-        self,
-        *,
-        max_wire_bytes: int | str | None = None,
-        max_peak_bytes: int | str | None = None,
-        max_replicated_bytes: int | str | None = None,
-        forbid: Iterable[str] | str = (),
-    ) -> None:
-        """Raise `ShardingError`, naming the offenders, if the plan breaks any of these bounds.
-
-        `max_replicated_bytes` bounds each value that is passed or computed whole. `forbid` lists
-        kinds of collective, and may hold "unruled".
-        """
-        from shardprop.report.check import check
-
-        check(self, max_wire_bytes, max_peak_bytes, max_replicated_bytes, forbid)
-
-    def diff(self, other: Plan) -> str:
-        """What changes from this plan to `other`, one line each. Empty if nothing does."""
-        from shardprop.report.diff import diff
-
-        return diff(self, other)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write versioned JSON, atomically. `sp.jit(plan=...)` replays it without solving."""
-        from shardprop.plan.file import save
-
-        save(self, path)
-
-    @staticmethod
-    def load(path: str | os.PathLike[str]) -> Plan:
-        from shardprop.plan.file import load
-
-        return load(path)

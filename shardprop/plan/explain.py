@@ -11,6 +11,7 @@ from shardprop.rules.vocabulary import Work
 from shardprop.schedule.build import Task
 from shardprop.sharding.layout import Axes, Layout
 from shardprop.strategies.table import Choice
+from shardprop.units import short_dtype
 
 _MOST_VISITS = 64
 
@@ -37,11 +38,6 @@ _PORTS = {
     "stacked": "scan",
     "barrier": "checkpoint",
 }
-
-
-def short_dtype(dtype: object) -> str:
-    text = str(dtype).replace("bfloat", "bf").replace("float", "f").replace("complex", "c")
-    return text.replace("uint", "u").replace("int", "i") if dtype is not None else "ref"
 
 
 class Explainer:

@@ -9,7 +9,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from shardprop.errors import ShardingError
 from shardprop.hardware.presets import Hardware
-from shardprop.plan.data import Collective, Details, Held, Operation, Plan, Tensor
+from shardprop.plan.data import Collective, Details, Held, Operation, PlanData, Tensor
 from shardprop.sharding.layout import Cut, Layout, Sizes
 from shardprop.sharding.storage import stored_spec
 
@@ -25,10 +25,11 @@ FORMAT = 1
 _KEY = "shardprop_plan"
 _REMEDY = "Restore it from version control, or plan again and save."
 
+_Kind = TypeVar("_Kind", bound=PlanData)
 _Relocate = Callable[[str], str]
 
 
-def save(plan: Plan, path: str | os.PathLike[str]) -> None:
+def save(plan: PlanData, path: str | os.PathLike[str]) -> None:
     target = Path(path).resolve()
     document = _encode(
         plan, _relocator(lambda file: Path(os.path.relpath(file, target.parent)).as_posix())
@@ -53,7 +54,7 @@ def write_atomically(path: Path, text: str) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def load(path: str | os.PathLike[str]) -> Plan:
+def load(path: str | os.PathLike[str], kind: type[_Kind]) -> _Kind:
     try:
         document = _parse(Path(path).read_bytes())
     except (ValueError, RecursionError) as failure:
@@ -73,7 +74,7 @@ def load(path: str | os.PathLike[str]) -> Plan:
         )
     folder = Path(path).resolve().parent
     try:
-        return _decode(document, _relocator(lambda file: os.path.normpath(folder / file)))
+        return _decode(document, _relocator(lambda file: os.path.normpath(folder / file)), kind)
     except (KeyError, TypeError, ValueError) as failure:
         raise ShardingError(f"{path} is not a whole plan: {failure!r}. {_REMEDY}") from None
 
@@ -114,7 +115,7 @@ def _checksum(document: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
-def _encode(plan: Plan, relocate: _Relocate) -> dict[str, Any]:
+def _encode(plan: PlanData, relocate: _Relocate) -> dict[str, Any]:
     def tensor(each: Tensor) -> dict[str, Any]:
         dims = [
             [axis if runs == 1 else [axis, runs] for axis, runs in cuts]
@@ -189,7 +190,7 @@ def _sparse(record: dict[str, Any], *optional: str) -> dict[str, Any]:
     return {key: value for key, value in record.items() if value or key not in optional}
 
 
-def _decode(document: dict[str, Any], relocate: _Relocate) -> Plan:
+def _decode(document: dict[str, Any], relocate: _Relocate, kind: type[_Kind]) -> _Kind:
     def tensor(record: dict[str, Any]) -> Tensor:
         dims = tuple(
             tuple(Cut(c) if isinstance(c, str) else Cut(*c) for c in cuts)
@@ -228,10 +229,10 @@ def _decode(document: dict[str, Any], relocate: _Relocate) -> Plan:
             return NamedSharding(mesh, stored_spec(tensors[outline].layout))
         if outline is None:
             return None
-        ((kind, entries),) = outline.items()
-        if kind == "dict":
+        ((node, entries),) = outline.items()
+        if node == "dict":
             return {key: shardings(each, tensors) for key, each in entries}
-        return {"tuple": tuple, "list": list}[kind](shardings(each, tensors) for each in entries)
+        return {"tuple": tuple, "list": list}[node](shardings(each, tensors) for each in entries)
 
     operations = [*map(operation, document["operations"])]
     details = Details(
@@ -246,7 +247,7 @@ def _decode(document: dict[str, Any], relocate: _Relocate) -> Plan:
         "compute_seconds",
         "unruled",
     )
-    return Plan(
+    return kind(
         **{key: document[key] for key in copied},
         mesh=sizes,
         hardware=Hardware(**document["hardware"]),

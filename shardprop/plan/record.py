@@ -10,15 +10,15 @@ import numpy as np
 
 from shardprop.cost.memory import Buffer
 from shardprop.cost.timeline import tally
-from shardprop.hardware.presets import Cluster
+from shardprop.hardware.cluster import Cluster
 from shardprop.ir.digest import digest
 from shardprop.ir.graph import Graph, Op, Value
 from shardprop.plan.data import Collective, Details, Held, Operation, Tensor
-from shardprop.plan.explain import Explainer, short_dtype
+from shardprop.plan.explain import Explainer
 from shardprop.schedule.build import Copy
 from shardprop.search.fit import Outcome
 from shardprop.sharding.layout import Layout
-from shardprop.units import show_bytes
+from shardprop.units import short_dtype, show_bytes
 from shardprop.version import VERSION
 
 _PROFILE_POINTS = 200

@@ -10,17 +10,17 @@ from shardprop.errors import ShardingError
 from shardprop.frontend.build import End
 from shardprop.ir.digest import digest
 from shardprop.ir.graph import Graph, Use, Value
-from shardprop.plan.data import Plan, Tensor
-from shardprop.plan.explain import short_dtype
+from shardprop.plan.data import PlanData, Tensor
 from shardprop.resharding.resharder import Router
 from shardprop.schedule.build import schedule
 from shardprop.schedule.combining import order
 from shardprop.search.fit import Outcome
 from shardprop.sharding.layout import Layout, Sizes
 from shardprop.strategies.table import Catalogue, Claim
+from shardprop.units import short_dtype
 
 
-def _stale(plan: Plan, difference: str) -> ShardingError:
+def _stale(plan: PlanData, difference: str) -> ShardingError:
     return ShardingError(
         f"The plan saved for {plan.function} is stale: {difference}. Plan again without plan=, "
         "and save that."
@@ -28,7 +28,7 @@ def _stale(plan: Plan, difference: str) -> ShardingError:
 
 
 def check_boundary(
-    plan: Plan, closed: Any, sizes: Sizes, arguments: Sequence[End], results: Sequence[End]
+    plan: PlanData, closed: Any, sizes: Sizes, arguments: Sequence[End], results: Sequence[End]
 ) -> None:
     if plan.mesh != sizes:
         raise _stale(plan, f"it is for the mesh {plan.mesh}, and this is {sizes}")
@@ -37,7 +37,7 @@ def check_boundary(
 
 
 def _check_ends(
-    plan: Plan, kind: str, saved: Sequence[Tensor], ends: Sequence[End], avals: Sequence[Any]
+    plan: PlanData, kind: str, saved: Sequence[Tensor], ends: Sequence[End], avals: Sequence[Any]
 ) -> None:
     for tensor, end, value in zip(saved, ends, map(Value, avals)):
         # Renaming a parameter changes no signature, so only the path within it counts.
@@ -76,7 +76,7 @@ def _check_ends(
 
 
 def replay(
-    plan: Plan, graph: Graph, catalogue: Catalogue, router: Router, donated: Collection[int]
+    plan: PlanData, graph: Graph, catalogue: Catalogue, router: Router, donated: Collection[int]
 ) -> Outcome:
     saved = plan.details.operations
     if plan.details.graph != digest(graph):
@@ -104,7 +104,7 @@ def replay(
     return Outcome([], valid, repeated, program, Memory(program, donated, router.sizes))
 
 
-def _first_difference(plan: Plan, graph: Graph) -> str:
+def _first_difference(plan: PlanData, graph: Graph) -> str:
     saved = [each for each in plan.details.operations if not each.name.startswith("port:")]
     ops = [op for op in graph.nodes if op.name != "port"]
     for before, op in zip(saved, ops):

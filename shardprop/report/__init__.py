@@ -1,1 +1,1 @@
-"""Everything that reads a finished `Plan`: text, HTML, checks, differences and files."""
+"""Text, pages, checks and differences of a plan, and the audit of what XLA made of it."""

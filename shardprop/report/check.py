@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from shardprop.errors import ShardingError
-from shardprop.plan.data import Collective, Held, Plan
+from shardprop.plan.data import Collective, Held, PlanData
 from shardprop.report.groups import collective_groups
 from shardprop.units import parse_bytes, show_bytes
 
@@ -31,7 +31,7 @@ def _values(found: Iterable[Held]) -> list[str]:
 
 
 def check(
-    plan: Plan, wire: Bound, peak: Bound, replicated: Bound, forbid: Iterable[str] | str
+    plan: PlanData, wire: Bound, peak: Bound, replicated: Bound, forbid: Iterable[str] | str
 ) -> None:
     faults: dict[str, list[str]] = {}
     if wire is not None and plan.wire_bytes > parse_bytes(wire, "max_wire_bytes"):

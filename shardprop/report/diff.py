@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from shardprop.errors import ShardingError
-from shardprop.plan.data import Plan, Tensor
+from shardprop.plan.data import PlanData, Tensor
 from shardprop.report.groups import short_source
 from shardprop.units import show_bytes, show_flops, show_seconds
 
@@ -18,13 +18,13 @@ _FIGURES = {
 }
 
 
-def diff(old: Plan, new: Plan) -> str:
-    if not isinstance(new, Plan):
+def diff(old: PlanData, new: PlanData) -> str:
+    if not isinstance(new, PlanData):
         raise ShardingError(f"diff takes a Plan, not {new!r}. Open a file with sp.Plan.load.")
     return "\n".join(_lines(old, new))
 
 
-def _lines(old: Plan, new: Plan) -> Iterator[str]:
+def _lines(old: PlanData, new: PlanData) -> Iterator[str]:
     if old.mesh != new.mesh:
         yield f"mesh: {old.mesh} -> {new.mesh}"
     if old.hardware != new.hardware:
@@ -54,7 +54,7 @@ def _tensors(old: Sequence[Tensor], new: Sequence[Tensor]) -> Iterator[str]:
             yield f"{name}: {before.get(name, 'absent')} -> {after.get(name, 'absent')}"
 
 
-def _collectives(sign: str, plan: Plan, other: Plan) -> Iterator[str]:
+def _collectives(sign: str, plan: PlanData, other: PlanData) -> Iterator[str]:
     """Those of `plan` that `other` has no match for."""
     matches = Counter(each[:4] for each in other.collectives)
     for each in plan.collectives:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shardprop.plan.data import Collective, Held, Plan, Tensor
+from shardprop.plan.data import Collective, Held, PlanData, Tensor
 from shardprop.units import show_bytes, show_flops, show_seconds
 
 _LARGE_SHARE = 0.02  # of the peak
@@ -77,18 +77,18 @@ def collective_groups(collectives: Iterable[Collective]) -> list[Collective]:
     return sorted(found, key=lambda each: -each.seconds * each.trips)
 
 
-def large_replicated(plan: Plan) -> list[Held]:
+def large_replicated(plan: PlanData) -> list[Held]:
     least = max(_LARGE_SHARE * plan.peak_bytes, _LARGE_BYTES)
     return [held for held in plan.details.replicated if held.tensor.bytes >= least]
 
 
-def heading(plan: Plan) -> str:
+def heading(plan: PlanData) -> str:
     mesh = ", ".join(f"{axis}={size}" for axis, size in plan.mesh.items())
     devices = math.prod(plan.mesh.values())
     return f"Plan for {plan.function} on {devices} devices ({mesh}; {plan.hardware.name})"
 
 
-def totals(plan: Plan) -> dict[str, str]:
+def totals(plan: PlanData) -> dict[str, str]:
     """Modelled, for one device and one call."""
     share = plan.communication_seconds / (plan.seconds or 1)
     limit = f" of {show_bytes(plan.memory_limit)}" if plan.memory_limit is not None else ""

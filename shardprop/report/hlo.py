@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardprop.errors import ShardingError
-from shardprop.hardware.presets import Send
+from shardprop.hardware.cluster import Send
 from shardprop.sharding.layout import Sizes
 
 _HEADER = re.compile(r"^(ENTRY )?%?([\w.\-]+) \(.*\) -> .*\{$")

@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from shardprop.plan.data import Plan, Tensor
+from shardprop.plan.data import PlanData, Tensor
 from shardprop.plan.file import as_json, write_atomically
 from shardprop.report import groups
 from shardprop.units import show_bytes, show_seconds
@@ -18,7 +18,7 @@ from shardprop.units import show_bytes, show_seconds
 _CONTEXT = 2  # lines shown around each one that has operations
 
 
-def to_html(plan: Plan, path: str | os.PathLike[str] | None) -> str:
+def to_html(plan: PlanData, path: str | os.PathLike[str] | None) -> str:
     def asset(suffix: str) -> str:
         return resources.files(__package__).joinpath(f"page.{suffix}").read_text("utf-8")
 
@@ -31,7 +31,7 @@ def to_html(plan: Plan, path: str | os.PathLike[str] | None) -> str:
     return page
 
 
-def notebook_view(plan: Plan) -> str:
+def notebook_view(plan: PlanData) -> str:
     page = html.escape(to_html(plan, None))
     style = "width:100%;height:720px;border:0"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
@@ -49,7 +49,7 @@ def _tensor(name: str, tensor: Tensor, size: int) -> dict[str, Any]:
     }
 
 
-def _data(plan: Plan) -> dict[str, Any]:
+def _data(plan: PlanData) -> dict[str, Any]:
     details = plan.details
     collectives = [
         {
@@ -86,7 +86,7 @@ def _data(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _files(plan: Plan) -> list[dict[str, Any]]:
+def _files(plan: PlanData) -> list[dict[str, Any]]:
     """The user's lines, each with its largest result, its computing time and its collectives."""
     largest: dict[str, Tensor] = {}
     seconds: dict[str, float] = defaultdict(float)

@@ -10,7 +10,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from shardprop.plan.data import Plan
+from shardprop.plan.data import PlanData
 from shardprop.report import groups
 from shardprop.report.groups import short_source
 from shardprop.units import show_bytes, show_seconds
@@ -42,7 +42,7 @@ def _table(
     )
 
 
-def summary(plan: Plan) -> Group:
+def summary(plan: PlanData) -> Group:
     parts: list[RenderableType] = [
         Text(groups.heading(plan), "bold"),
         Text("Modelled, for one device and one call:", "dim"),
@@ -110,14 +110,14 @@ def _spec(group: groups.TensorGroup) -> str:
     return str(layout.partition_spec()) + "".join(f" +{axis}" for axis in layout.partial)
 
 
-def summary_text(plan: Plan) -> str:
+def summary_text(plan: PlanData) -> str:
     width = min(max(shutil.get_terminal_size((140, 50)).columns, _WIDTHS[0]), _WIDTHS[1])
     file = io.StringIO()
     Console(file=file, width=width, color_system=None, force_jupyter=False).print(summary(plan))
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
-def program_text(plan: Plan) -> str:
+def program_text(plan: PlanData) -> str:
     lines = []
     for op in plan.details.operations:
         results = ", ".join(f"{tensor.name} {tensor.type}".strip() for tensor in op.results)

@@ -101,20 +101,18 @@ def _free_receiver(receiver: int, busy: Round, idle: Round) -> None:
         new.add(move)
 
 
-class Piece(NamedTuple):
-    """A range of an operand along one dimension. With `operand` None, `length` fill values."""
-
-    operand: int | None
-    start: int
-    length: int
-
-
 @lru_cache(maxsize=4096)
 def fetch(
-    axes: Axes, dim: int, blocks: Shape, pieces: tuple[Piece, ...], starts: Shape, extent: int
+    axes: Axes,
+    dim: int,
+    blocks: Shape,
+    pieces: tuple[tuple[int | None, int, int], ...],
+    starts: Shape,
+    extent: int,
 ) -> Exchange:
     """Give device `i` the range of `extent` at `starts[i]` of the pieces laid end to end.
 
+    A piece is (operand, start, length), and one with no operand is left undefined.
     Operand `k` is sharded along `dim` over `axes`, in blocks of `blocks[k]`.
     """
     transfers = []

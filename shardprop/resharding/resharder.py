@@ -12,7 +12,7 @@ import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from shardprop.hardware.presets import Cluster, Send
+from shardprop.hardware.cluster import Cluster, Send
 from shardprop.resharding import exchange
 from shardprop.sharding.layout import (
     Axes,

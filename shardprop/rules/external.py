@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core.primitives import get_p
 
-from shardprop.frontend.trace import equations
-from shardprop.hardware.presets import Send
+from shardprop.hardware.cluster import Send
 from shardprop.ir.graph import Op
+from shardprop.ir.jaxprs import equations
 from shardprop.resharding import arrays
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard, bind

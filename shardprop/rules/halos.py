@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array, lax
 
-from shardprop.hardware.presets import Send
+from shardprop.hardware.cluster import Send
+from shardprop.ir.graph import Piece
 from shardprop.resharding import arrays
-from shardprop.resharding.exchange import Exchange, Piece, fetch
+from shardprop.resharding.exchange import Exchange, fetch
 from shardprop.resharding.run_exchange import run_exchange
 from shardprop.rules.shard import Shard
 from shardprop.sharding.layout import Shape, axes_of

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from shardprop.hardware.presets import Send
-from shardprop.ir.graph import Op
+from shardprop.hardware.cluster import Send
+from shardprop.ir.graph import Op, Piece
 from shardprop.resharding import arrays
-from shardprop.resharding.exchange import Exchange, Piece, fetch
+from shardprop.resharding.exchange import Exchange, fetch
 from shardprop.resharding.run_exchange import run_exchange
 from shardprop.rules.halos import Halos, Reach, exchange_sends
 from shardprop.rules.registry import rule

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from shardprop.frontend.lookups import window_shape
-from shardprop.hardware.presets import Send
-from shardprop.ir.graph import Op
+from shardprop.hardware.cluster import Send
+from shardprop.ir.graph import Op, Value
 from shardprop.resharding import arrays
 from shardprop.rules.reductions import extreme_over, has_extreme_over
 from shardprop.rules.registry import rule
@@ -20,6 +19,13 @@ from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Rule, Terms, Work, label, linear, read, summed
 
 Mode = lax.GatherScatterMode
+
+
+def window_shape(numbers: Any, operand: Value, updates: Value) -> list[int]:
+    """The extent of one update of a scatter, along each dimension of its operand."""
+    sizes = (updates.shape[d] for d in numbers.update_window_dims)
+    flat = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    return [1 if d in flat else next(sizes) for d in range(len(operand.shape))]
 
 
 class _Lookup:

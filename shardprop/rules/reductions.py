@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from shardprop.hardware.presets import Send
+from shardprop.hardware.cluster import Send
 from shardprop.ir.graph import Op
 from shardprop.resharding import arrays
 from shardprop.rules.registry import rule

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
-from shardprop.hardware.presets import Send
+from shardprop.hardware.cluster import Send
 from shardprop.ir.graph import Op
 from shardprop.resharding import arrays
 from shardprop.rules.vocabulary import Label

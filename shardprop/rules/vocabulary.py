@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardprop.errors import ShardingError
-from shardprop.hardware.presets import Send
+from shardprop.hardware.cluster import Send
 from shardprop.ir.graph import Op
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from shardprop import compat
-from shardprop.hardware.presets import Send
+from shardprop.hardware.cluster import Send
 from shardprop.ir.constants import scalar_bits
 from shardprop.ir.graph import Op
 from shardprop.resharding import arrays

@@ -15,7 +15,7 @@ from shardprop.ir.graph import Block, Graph, Op, Use, Value
 from shardprop.ir.origin import Origin
 from shardprop.passes.casts import ROLES, narrows
 from shardprop.resharding.resharder import Router, Step
-from shardprop.sharding.layout import Layout
+from shardprop.sharding.layout import Axes, Layout
 from shardprop.strategies.table import Choice
 from shardprop.sums.holding import Holding, holding, wider
 
@@ -256,3 +256,23 @@ class _Scheduler:
             order[task] = position.get(task.inputs[0], index) if frees else index
             position |= dict.fromkeys(task.outputs, order[task])
         self.program.tasks.sort(key=order.__getitem__)
+
+
+def lockstep_axes(loop: Task) -> Axes:
+    """The axes over which a vmapped loop must agree to go on: none, if each device only steps
+    the rows that it tests, and never communicates."""
+    (going,), carries = (body.results for body in loop.bodies)
+    rows = going.layout.dims
+    alone = all(c.layout.dims[: len(rows)] == rows and not c.layout.partial for c in carries)
+    if alone and not loop.op.outside and not any(map(_communicates, loop.bodies)):
+        return ()
+    return going.layout.cut_axes
+
+
+def _communicates(program: Program) -> bool:
+    return any(
+        (task.step and task.step.kind not in ("slice", "mask"))
+        or (task.choice and task.choice.effort.sends)
+        or (task.op.name == "while" and task.bodies and lockstep_axes(task))
+        for task in program.walk()
+    )

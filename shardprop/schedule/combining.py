@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from shardprop.hardware.presets import Cluster
+from shardprop.hardware.cluster import Cluster
 from shardprop.rules.vocabulary import can_be_partial
 from shardprop.schedule.build import Copy, Program, Task
 from shardprop.schedule.deadlines import pace

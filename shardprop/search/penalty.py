@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
-from shardprop.hardware.presets import Cluster
+from shardprop.hardware.cluster import Cluster
 from shardprop.ir.graph import Graph, Op, Use
 from shardprop.passes.casts import ROLES, is_weight
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from shardprop.errors import ShardingError
+from shardprop.sharding.layout import Layout, Pin, Shape, Sizes
 
 AnyMesh = Mesh | AbstractMesh
 
@@ -87,3 +88,10 @@ def find_mesh(shardings: Iterable[Any], eager: bool) -> AnyMesh:
     named = [mesh for mesh in meshes if not mesh.empty]
     found = next((mesh for mesh in named if isinstance(mesh, Mesh)), named[0] if named else None)
     return check_mesh(found or Mesh(np.array(jax.devices()), ("devices",)))
+
+
+def layout_on(sharding: Any, shape: Shape, mesh: AnyMesh) -> Layout | None:
+    """The layout of an array with this sharding, if it lies on the mesh."""
+    if isinstance(sharding, NamedSharding) and same_devices(sharding.mesh, mesh):
+        return Pin.parse(sharding.spec, shape, Sizes(mesh.shape), "an argument").layout
+    return None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from shardprop.hardware.presets import Send
+from shardprop.hardware.cluster import Send
 from shardprop.ir.constants import scalar_bits, scale_of
 from shardprop.ir.graph import Op
 from shardprop.rules.registry import rule_for

@@ -13,11 +13,12 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from shardprop.errors import ShardingError
-from shardprop.hardware.presets import Cluster, hardware_for
+from shardprop.hardware.cluster import Cluster
+from shardprop.hardware.presets import hardware_for
 from shardprop.resharding.resharder import Router, Step
 from shardprop.resharding.run import run_step
-from shardprop.sharding.layout import Axes, Layout, Pin, Shape, Sizes
-from shardprop.sharding.mesh import AnyMesh, same_devices
+from shardprop.sharding.layout import Axes, Shape
+from shardprop.sharding.mesh import AnyMesh, layout_on, same_devices
 from shardprop.sharding.storage import store, stored_shape, stored_spec, unstore
 from shardprop.tensor.spec import TensorSpec
 
@@ -133,13 +134,6 @@ def reshard_steps(source: TensorSpec, target: TensorSpec) -> list[ReshardStep]:
 
 def storage_sharding(spec: TensorSpec) -> NamedSharding:
     return NamedSharding(spec.mesh, stored_spec(spec.layout))
-
-
-def layout_on(sharding: Any, shape: Shape, mesh: AnyMesh) -> Layout | None:
-    """The layout of an array with this sharding, if it lies on the mesh."""
-    if isinstance(sharding, NamedSharding) and same_devices(sharding.mesh, mesh):
-        return Pin.parse(sharding.spec, shape, Sizes(mesh.shape), "an argument").layout
-    return None
 
 
 def _check_spec(spec: Any) -> None:

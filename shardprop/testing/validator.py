@@ -13,12 +13,13 @@ from jax import lax
 
 from shardprop.errors import ShardingError
 from shardprop.frontend.build import End, build_graph
-from shardprop.frontend.trace import equations, trace
-from shardprop.hardware.presets import Cluster, hardware_for
+from shardprop.frontend.trace import trace
+from shardprop.hardware.cluster import Cluster
+from shardprop.hardware.presets import hardware_for
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import Op
+from shardprop.ir.jaxprs import equations
 from shardprop.lower.emit import Emitter
-from shardprop.plan.explain import short_dtype
 from shardprop.resharding import arrays
 from shardprop.resharding.resharder import Router
 from shardprop.rules import linalg
@@ -31,6 +32,7 @@ from shardprop.sharding.mesh import AnyMesh, cpu_mesh, with_auto_axes
 from shardprop.strategies.table import Catalogue, Choice, Choices
 from shardprop.sums.count import is_float, partial_operands
 from shardprop.testing.matches import assert_matches
+from shardprop.units import short_dtype
 
 _BATCH = 24  # layouts in one compiled program
 
