@@ -17,7 +17,7 @@ from rich.console import Console
 
 from shardprop import compat
 from shardprop.errors import MemoryLimitError, ShardingError
-from shardprop.frontend.build import End, build_graph
+from shardprop.frontend.build import ArgumentSpec, build_graph
 from shardprop.hardware.cluster import Cluster
 from shardprop.hardware.presets import Hardware
 from shardprop.ir.graph import Graph
@@ -26,12 +26,12 @@ from shardprop.plan.data import PlanData
 from shardprop.plan.explain import Explainer
 from shardprop.plan.record import Recorder, versions
 from shardprop.plan.replay import check_boundary, replay
-from shardprop.resharding.resharder import Router
+from shardprop.resharding.resharder import Resharder
 from shardprop.rules.registry import RULES
 from shardprop.search.fit import Optimiser, Outcome
 from shardprop.sharding.layout import Pin, Sizes
 from shardprop.sharding.mesh import AnyMesh, layout_on, with_auto_axes
-from shardprop.strategies.table import Catalogue
+from shardprop.strategies.table import StrategyTable
 from shardprop.units import show_bytes
 
 MOST_NODES = 1_000_000
@@ -42,7 +42,7 @@ _QUIET_SECONDS = 2.0
 @dataclass(frozen=True)
 class Request:
     """Attributes:
-    ties, alike: from results to the arguments whose layouts they must, or may as well, share.
+    state, alike: from results to the arguments whose layouts they must, or may as well, share.
     donated: the arguments whose memory the results may take.
     spend: whether memory under `limit` should be traded for less traffic.
     saved: a plan to replay.
@@ -52,9 +52,9 @@ class Request:
     closed: Any
     mesh: AnyMesh
     hardware: Hardware
-    arguments: Sequence[End]
-    results: Sequence[End]
-    ties: Mapping[int, int] = field(default_factory=dict)
+    arguments: Sequence[ArgumentSpec]
+    results: Sequence[ArgumentSpec]
+    state: Mapping[int, int] = field(default_factory=dict)
     alike: Mapping[int, int] = field(default_factory=dict)
     donated: Sequence[int] = ()
     limit: int | None = None
@@ -64,10 +64,10 @@ class Request:
     def with_boundary(self, plan: PlanData) -> Request:
         """The same request with every argument and result pinned as `plan` has it."""
 
-        def pinned(ends: Sequence[End], tensors: Sequence[Any]) -> list[End]:
-            closed = (end.pin and not end.pin.open for end in ends)
+        def pinned(specs: Sequence[ArgumentSpec], tensors: Sequence[Any]) -> list[ArgumentSpec]:
+            closed = (spec.pin and not spec.pin.open for spec in specs)
             return [
-                e if c else e._replace(pin=Pin(t.layout)) for e, t, c in zip(ends, tensors, closed)
+                e if c else e._replace(pin=Pin(t.layout)) for e, t, c in zip(specs, tensors, closed)
             ]
 
         arguments, results = (
@@ -108,15 +108,18 @@ class Planned:
         self.cluster = Cluster.of(request.mesh, request.hardware)
         self.captured = _captured(request)
         self.graph = _graph(request, self.captured)
-        catalogue, router = Catalogue(self.graph.nodes, self.cluster.sizes), Router(self.cluster)
+        table, resharder = (
+            StrategyTable(self.graph.nodes, self.cluster.sizes),
+            Resharder(self.cluster),
+        )
         if request.saved:
-            self.outcome = replay(request.saved, self.graph, catalogue, router, request.donated)
+            self.outcome = replay(request.saved, self.graph, table, resharder, request.donated)
             if request.limit is not None and self.outcome.memory.peak > request.limit:
                 raise self._over_limit(self.outcome, self.outcome.memory.peak)
             return
         with _progress(request.name) as tick:
             optimiser = Optimiser(
-                self.graph, catalogue, router, request.donated, request.spend, tick
+                self.graph, table, resharder, request.donated, request.spend, tick
             )
             budget = None if request.limit is None else request.limit * MARGIN * tighter
             self.outcome = optimiser.run(budget)
@@ -126,7 +129,7 @@ class Planned:
 
     def recorder(self, outcome: Outcome | None = None) -> Recorder:
         outcome = outcome or self.outcome
-        paths = {port: end.path for port, end in zip(self.graph.results, self.request.results)}
+        paths = {port: spec.path for port, spec in zip(self.graph.results, self.request.results)}
         return Recorder(
             self.graph, outcome, self.cluster, Explainer(self.graph, outcome.chosen, paths)
         )
@@ -163,20 +166,20 @@ class Planned:
         self._untraced_kernels = []
 
 
-def _captured(request: Request) -> dict[int, End]:
+def _captured(request: Request) -> dict[int, ArgumentSpec]:
     """The closed-over arrays that are spread over the mesh, and closed-over Refs."""
     found = {}
     for index, const in enumerate(compat.open_jaxpr(request.closed)[1]):
         if isinstance(const, jax.Ref):
-            found[index] = End("a closed-over Ref")
+            found[index] = ArgumentSpec("a closed-over Ref")
         elif isinstance(const, jax.Array) and not isinstance(const, jax.core.Tracer):
             layout = layout_on(const.sharding, const.shape, request.mesh)
             if layout is not None:
-                found[index] = End("a closed-over array", Pin(layout))
+                found[index] = ArgumentSpec("a closed-over array", Pin(layout))
     return found
 
 
-def _graph(request: Request, captured: Mapping[int, End]) -> Graph:
+def _graph(request: Request, captured: Mapping[int, ArgumentSpec]) -> Graph:
     if (count := len(compat.open_jaxpr(request.closed)[0].eqns)) <= MOST_NODES:
         sizes, platform = Sizes(request.mesh.shape), request.hardware.platform
         if isinstance(request.mesh, jax.sharding.Mesh):
@@ -189,7 +192,7 @@ def _graph(request: Request, captured: Mapping[int, End]) -> Graph:
             RULES,
             request.arguments,
             request.results,
-            request.ties,
+            request.state,
             captured,
         )
         graph.alike = [(graph.arguments[a], graph.results[r]) for r, a in request.alike.items()]

@@ -8,7 +8,7 @@ from jax import P, lax
 from jax.experimental import io_callback
 
 import shardprop as sp
-from shardprop.frontend.build import End, build_graph
+from shardprop.frontend.build import ArgumentSpec, build_graph
 from shardprop.ir.constants import known
 from shardprop.rules.registry import RULES
 from shardprop.sharding.layout import Sizes
@@ -190,7 +190,7 @@ def test_whatever_is_folded_is_what_jax_computes(dtype):
 
     closed = jax.make_jaxpr(lambda: fn(x, y, positive))()
     graph = build_graph(
-        closed, Sizes(x=2), "cpu", RULES, [], [End()] * len(closed.out_avals), {}, {}
+        closed, Sizes(x=2), "cpu", RULES, [], [ArgumentSpec()] * len(closed.out_avals), {}, {}
     )
     folded = [known(port.inputs[0]) for port in graph.results]
     wanted = jax.jit(fn)(x, y, positive)

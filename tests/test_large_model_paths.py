@@ -12,8 +12,8 @@ import pytest
 import shardprop as sp
 from benchmarks.workloads import models
 from shardprop import planner
-from shardprop.resharding import resharder as route
-from shardprop.schedule import deadlines as pacing
+from shardprop.resharding import resharder
+from shardprop.schedule import deadlines
 from shardprop.search import problem
 
 SLOW_GPU = dataclasses.replace(
@@ -28,14 +28,14 @@ def llama(scan):
 
 
 @pytest.mark.parametrize("scan", [True, False])
-def test_shared_gathers_tied_layers_and_fences_keep_the_numbers(scan):
+def test_shared_gathers_grouped_layers_and_fences_keep_the_numbers(scan):
     case, plans = llama(scan), []
     options, host = case.jit_options(case.device_mesh()), case.sample()
     want = jax.jit(case.fn)(*host)
     with (
-        mock.patch.multiple(route, _LARGE_LAYER=1, _LARGE_STACK=1),
-        mock.patch.object(problem, "_TIED_FROM", 0),
-        mock.patch.object(pacing, "_IN_FLIGHT", 1),
+        mock.patch.multiple(resharder, _LARGE_LAYER=1, _LARGE_STACK=1),
+        mock.patch.object(problem, "_GROUPED_FROM", 0),
+        mock.patch.object(deadlines, "_IN_FLIGHT", 1),
     ):
         for limit in None, "1GiB":
             step = sp.jit(case.fn, **options, hardware=SLOW_GPU, memory_limit=limit)

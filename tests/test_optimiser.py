@@ -15,9 +15,8 @@ from scipy import optimize, sparse
 import shardprop as sp
 from benchmarks.workloads import models
 from shardprop import planner
-from shardprop.search import descent as search
-from shardprop.search import eliminate, problem
-from shardprop.search.candidates import Move
+from shardprop.search import descent, eliminate, problem
+from shardprop.search.candidates import Neighbourhood
 from tests.helpers import kinds, python, struct
 
 
@@ -99,14 +98,14 @@ def test_within_a_percent_of_the_optimum_over_all_axes(name, sweeping):
         mock.patch.object(
             planner, "Optimiser", lambda *args: made.append(original(*args)) or made[0]
         ),
-        mock.patch.object(search, "_MOST_JOINT_WORK", 0 if sweeping else search._MOST_JOINT_WORK),
+        mock.patch.object(descent, "_MOST_JOINT_WORK", 0 if sweeping else descent._MOST_JOINT_WORK),
     ):
         mesh = AbstractMesh((4, 2), ("x", "y"))
         sp.jit(fn, mesh=mesh, in_shardings=pins, memory_limit="1GiB").plan(
             *(struct(*s) for s in shapes)
         )
     costs, state = made[0].problem, made[0].fastest.state
-    best = integer_optimum(*costs.tables(costs.around(costs.unsharded, Move(("x", "y")))))
+    best = integer_optimum(*costs.tables(costs.around(costs.unsharded, Neighbourhood(("x", "y")))))
     assert best * 0.999 <= costs.cost(state) <= best * 1.01
 
 
@@ -211,10 +210,10 @@ def test_spare_memory_is_spent_only_under_an_explicit_limit(scan):
     assert rich.peak_bytes > lean.peak_bytes + 2**31
 
 
-def test_tying_layers_loses_nothing():
+def test_grouping_layers_loses_nothing():
     plans = []
     for threshold in 0, 10**9:
-        with mock.patch.object(problem, "_TIED_FROM", threshold):
+        with mock.patch.object(problem, "_GROUPED_FROM", threshold):
             plans.append(llama({"data": 4, "model": 2}, batch=2, layers=6, scan=False))
     assert plans[0].seconds == pytest.approx(plans[1].seconds, rel=0.01)
 

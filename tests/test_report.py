@@ -87,7 +87,9 @@ def test_a_results_move_is_put_down_to_the_line_that_made_it(cpu_mesh):
         .plan(struct(64, 512))
         .collectives
     )
-    assert "jnp.sort" in text_at(gather.source) and "result/y is returned whole" in gather.reason
+    assert (
+        "jnp.sort" in text_at(gather.source) and "result/y is returned replicated" in gather.reason
+    )
 
 
 def test_a_bad_pin_in_the_gpt_heads_the_printed_plan(cpu_mesh):

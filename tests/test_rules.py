@@ -10,12 +10,12 @@ import pytest
 from jax import lax, random
 
 import shardprop as sp
-from shardprop.frontend.build import REWRITES, End, build_graph
+from shardprop.frontend.build import REWRITES, ArgumentSpec, build_graph
 from shardprop.frontend.trace import trace
 from shardprop.rules.registry import RULES
-from shardprop.rules.unsupported import EXCUSED
+from shardprop.rules.unsupported import UNSUPPORTED
 from shardprop.sharding.layout import Sizes
-from shardprop.strategies.table import Catalogue, Claim
+from shardprop.strategies.table import Claim, StrategyTable
 from tests.helpers import draw, python
 
 X, V, CUBE = draw(6, 8), draw(7), draw(4, 6, 5)
@@ -339,7 +339,7 @@ STAY_WHOLE = {
 
 def graph_of(fn, args, mesh):
     closed, _ = trace(fn, args, mesh.abstract_mesh)
-    ends = [End()] * len(closed.in_avals), [End()] * len(closed.out_avals)
+    ends = [ArgumentSpec()] * len(closed.in_avals), [ArgumentSpec()] * len(closed.out_avals)
     return build_graph(closed, Sizes(mesh.shape), "cpu", RULES, *ends, {}, {})
 
 
@@ -349,17 +349,17 @@ def test_rule(name, cpu_mesh):
     many = name in ("unary", "above one", "binary", "cumulative", "gamma")
     mesh = cpu_mesh(x=4) if many else cpu_mesh(x=2, y=2)
     nodes = [op for op in graph_of(fn, args, mesh).nodes if op.name != "port"]
-    catalogue = Catalogue(nodes, Sizes(mesh.shape))
+    table = StrategyTable(nodes, Sizes(mesh.shape))
 
     def shards(op):
-        choices = catalogue.of[op]
-        splitting = [index for index, factor in enumerate(choices.factors) if factor.places]
-        return any(choices.get((Claim(i, 1, axis),)) for i in splitting for axis in mesh.shape)
+        space = table.of[op]
+        splitting = [index for index, factor in enumerate(space.factors) if factor.places]
+        return any(space.get((Claim(i, 1, axis),)) for i in splitting for axis in mesh.shape)
 
     whole = {op.name for op in nodes if max(v.size for v in op.tensors) > 1 and not shards(op)}
     assert whole <= set(STAY_WHOLE.get(name, "").split())
     layouts = sp.testing.check_rule(fn, *args, mesh=mesh)
-    assert layouts > len({catalogue.of[op] for op in nodes if shards(op)})
+    assert layouts > len({table.of[op] for op in nodes if shards(op)})
 
 
 MOVES = (
@@ -401,10 +401,10 @@ LIST_PRIMITIVES = """
 """
 
 
-def test_every_primitive_is_ruled_or_excused():
-    excused = {name for names in EXCUSED.values() for name in names}
-    assert set(python(LIST_PRIMITIVES).split()) - set(RULES) - set(REWRITES) - excused == set()
-    assert not excused & set(RULES)
+def test_every_primitive_is_ruled_or_unsupported():
+    unsupported = {name for names in UNSUPPORTED.values() for name in names}
+    assert set(python(LIST_PRIMITIVES).split()) - set(RULES) - set(REWRITES) - unsupported == set()
+    assert not unsupported & set(RULES)
 
 
 def test_every_rule_is_validated():

@@ -85,10 +85,10 @@ def sharded_specs(shape, mesh, every_axis=False):
 @pytest.mark.parametrize("shape", [(16, 16), (22,), (23, 9)])
 @pytest.mark.parametrize("sizes", [(4, 2), (2, 2, 2)])
 def test_a_sharded_move_never_holds_the_whole(shape, sizes):
-    from shardprop.tensor.dist_tensor import route
+    from shardprop.tensor.dist_tensor import steps_between
 
     for source, target in itertools.product(set(sharded_specs(shape, make_mesh(sizes))), repeat=2):
-        for step in route(source, target):
+        for step in steps_between(source, target):
             assert math.prod(step.target.local_shape(shape, source.sizes)) < math.prod(shape)
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardprop.frontend.build import End
+from shardprop.frontend.build import ArgumentSpec
 from shardprop.ir.graph import Op, Value
 from shardprop.sharding.layout import Layout
 from shardprop.sharding.mesh import AnyMesh
@@ -18,7 +18,7 @@ from shardprop.tensor.dist_tensor import DistTensor, reshard
 from shardprop.tensor.spec import TensorSpec
 
 
-class Slot(NamedTuple):
+class Placement(NamedTuple):
     """An argument or a result. Only a DistTensor has a `spec`, and a Ref has no `sharding`."""
 
     path: str
@@ -28,15 +28,17 @@ class Slot(NamedTuple):
     spec: TensorSpec | None
 
     @staticmethod
-    def of(end: End, port: Op, chosen: Layout, kind: str | None, mesh: AnyMesh) -> Slot:
+    def of(
+        asked: ArgumentSpec, port: Op, chosen: Layout, kind: str | None, mesh: AnyMesh
+    ) -> Placement:
         value, layout = port.tensors[0], chosen
         if port.pins:  # a pin may name axes of one device, which the planner ignores
             pinned, open_dims = port.pins[0]
             dims = [chosen.dims[d] if d in open_dims else c for d, c in enumerate(pinned.dims)]
             layout = Layout(tuple(dims), pinned.partial)
         sharding = NamedSharding(mesh, stored_spec(layout), memory_kind=kind)
-        spec = TensorSpec.of(value.shape, value.dtype, mesh, layout) if end.distributed else None
-        return Slot(end.path, value, layout, None if value.opaque else sharding, spec)
+        spec = TensorSpec.of(value.shape, value.dtype, mesh, layout) if asked.distributed else None
+        return Placement(asked.path, value, layout, None if value.opaque else sharding, spec)
 
     def holds(self, leaf: Any, is_state: bool) -> bool:
         """Whether `jax.jit` can be given the leaf as it is. It moves those on the host itself, but
@@ -79,11 +81,13 @@ class Slot(NamedTuple):
         return DistTensor.tree_unflatten(self.spec, [stored]) if self.spec else stored
 
 
-def place(leaves: Sequence[Any], slots: Sequence[Slot], which: Collection[int]) -> list[Any]:
-    """The leaves, with those at these indices moved to their slots."""
-    plain = [index for index in which if not slots[index].spec]
-    arrays = jax.device_put([leaves[i] for i in plain], [slots[i].sharding for i in plain])
-    tensors = {i: reshard(leaves[i], spec) for i in which if (spec := slots[i].spec)}
+def place(
+    leaves: Sequence[Any], placements: Sequence[Placement], which: Collection[int]
+) -> list[Any]:
+    """The leaves, with those at these indices moved to their placements."""
+    plain = [index for index in which if not placements[index].spec]
+    arrays = jax.device_put([leaves[i] for i in plain], [placements[i].sharding for i in plain])
+    tensors = {i: reshard(leaves[i], spec) for i in which if (spec := placements[i].spec)}
     moved = dict(zip(plain, arrays)) | tensors
     return [moved.get(index, leaf) for index, leaf in enumerate(leaves)]
 

@@ -19,7 +19,7 @@ _MOST_PATIENCE = 1024
 _MOST_SHARED = 4  # sets of options, for one function
 
 
-class Habit:
+class InlineCache:
     """The plan that calls of one form used last. Once they keep to it, they try it unchecked."""
 
     __slots__ = ("call", "executable", "patience", "streak")
@@ -41,13 +41,13 @@ class Cache:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.traced: dict[object, dict[object, tuple[Traced, list[Executable]]]] = {}
-        self.placements: dict[object, tuple[Executable, list[int]]] = {}
+        self.by_sharding: dict[object, tuple[Executable, list[int]]] = {}
         self.nested: dict[object, Callable[..., Any]] = {}
-        self.habits: dict[object, Habit] = {}
+        self.inline_caches: dict[object, InlineCache] = {}
         compat.register_cache(self, "shardprop")
 
     def cache_clear(self) -> None:
-        for entries in self.traced, self.placements, self.nested, self.habits:
+        for entries in self.traced, self.by_sharding, self.nested, self.inline_caches:
             entries.clear()
 
 

@@ -11,12 +11,12 @@ from jax.sharding import Mesh
 
 from shardprop import compat
 from shardprop.api import hosts
-from shardprop.api.boundary import Slot, place, with_explicit_types
+from shardprop.api.boundary import Placement, place, with_explicit_types
 from shardprop.api.pins import is_tensor
 from shardprop.api.plan import Plan
 from shardprop.api.traced import Traced, type_of
 from shardprop.errors import MemoryLimitError, ShardingError
-from shardprop.frontend.build import End
+from shardprop.frontend.build import ArgumentSpec
 from shardprop.ir.digest import digest
 from shardprop.ir.fingerprint import short_hash
 from shardprop.ir.graph import Op
@@ -42,11 +42,13 @@ class Executable:
         traced, request, graph = self.traced, planned.request, planned.graph
         self.planned, recorder = planned, planned.recorder()
 
-        def slot(end: End, port: Op, memory: str | None) -> Slot:
-            return Slot.of(end, port, planned.outcome.chosen[port].layouts[0], memory, self.mesh)
+        def placement(spec: ArgumentSpec, port: Op, memory: str | None) -> Placement:
+            return Placement.of(
+                spec, port, planned.outcome.chosen[port].layouts[0], memory, self.mesh
+            )
 
-        self.ins = list(map(slot, request.arguments, graph.arguments, self.memories))
-        self.outs = list(map(slot, request.results, graph.results, traced.result_memories()))
+        self.ins = list(map(placement, request.arguments, graph.arguments, self.memories))
+        self.outs = list(map(placement, request.results, graph.results, traced.result_memories()))
         self.plan = Plan(
             function=request.name,
             memory_limit=request.limit,
@@ -68,7 +70,11 @@ class Executable:
     def _body(self, *args: Any) -> Any:
         leaves, tree = jax.tree.flatten(args, is_tensor)
         specs = [leaf.spec if is_tensor(leaf) else None for leaf in leaves]
-        expected = self.traced.in_tree, self.traced.types, [slot.spec for slot in self.ins]
+        expected = (
+            self.traced.in_tree,
+            self.traced.types,
+            [each.spec for each in self.ins],
+        )
         if (
             tree,
             [*map(type_of, leaves)],
@@ -77,29 +83,29 @@ class Executable:
             raise OtherSignature
         run: Callable[..., Any] = self._run_planned
         if self.mesh.explicit_axes:
-            run = with_explicit_types(run, self.mesh, [slot.sharding.spec for slot in self.outs])
-        return self.traced.out_tree.unflatten(map(Slot.wrap, self.outs, run(*leaves)))
+            run = with_explicit_types(run, self.mesh, [each.sharding.spec for each in self.outs])
+        return self.traced.out_tree.unflatten(map(Placement.wrap, self.outs, run(*leaves)))
 
     def _run_planned(self, *leaves: Any) -> list[Any]:
-        results = self.planned.run(*map(Slot.unwrap, self.ins, leaves))
-        return list(map(Slot.stored, self.outs, results))
+        results = self.planned.run(*map(Placement.unwrap, self.ins, leaves))
+        return list(map(Placement.stored, self.outs, results))
 
     def serves(self, leaves: Sequence[Any]) -> bool:
         """Whether the plan is the one for these arguments, or one that they are laid out for."""
         if self.traced.memories(leaves) != self.memories:
             return False
-        for now, then, slot in zip(self.traced.inherited(leaves), self.inherited, self.ins):
-            shape, sizes = slot.value.shape, self.plan.mesh
+        for now, then, each in zip(self.traced.inherited(leaves), self.inherited, self.ins):
+            shape, sizes = each.value.shape, self.plan.mesh
             if now is None and then is not None:
                 return False
-            if now and now.effective(shape, sizes) != slot.layout.effective(shape, sizes):
+            if now and now.effective(shape, sizes) != each.layout.effective(shape, sizes):
                 return False
         return True
 
     def misplaced(self, leaves: Sequence[Any]) -> list[int]:
         """The arguments to move before the call."""
-        state = {*self.planned.request.ties.values(), *self.traced.donated}
-        return [i for i, slot in enumerate(self.ins) if not slot.holds(leaves[i], i in state)]
+        state = {*self.planned.request.state.values(), *self.traced.donated}
+        return [i for i, each in enumerate(self.ins) if not each.holds(leaves[i], i in state)]
 
     def run(self, leaves: Sequence[Any], misplaced: Sequence[int]) -> Any:
         return self.call(*self.traced.in_tree.unflatten(place(leaves, self.ins, misplaced)))
@@ -107,8 +113,8 @@ class Executable:
     def _stand_ins(self, leaves: Sequence[Any], placed: Collection[int]) -> Any:
         """The arguments, as they will be once those at these indices are `placed`."""
         return self.traced.in_tree.unflatten(
-            slot.stand_in(weak_type=kind[2]) if slot.sharding and index in placed else leaf
-            for index, (leaf, slot, kind) in enumerate(zip(leaves, self.ins, self.traced.types))
+            each.stand_in(weak_type=kind[2]) if each.sharding and index in placed else leaf
+            for index, (leaf, each, kind) in enumerate(zip(leaves, self.ins, self.traced.types))
         )
 
     def trace(self, leaves: Sequence[Any]) -> jax.stages.Traced:
@@ -129,7 +135,7 @@ class Executable:
         """What every process must have alike."""
         outcome, plan = self.planned.outcome, self.plan
         steps = [
-            (task.op.name, task.step, task.choice and task.choice.claims, task.fence)
+            (task.op.name, task.step, task.strategy and task.strategy.claims, task.fence)
             for task in outcome.program.walk()
         ]
         types = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in plan.arguments)
@@ -137,7 +143,7 @@ class Executable:
         decisions = _short([steps, plan.arguments, plan.results])
         options = self.traced.options.for_jax
         compiler = sorted((options["compiler_options"] or {}).items())
-        memories = [slot.sharding and slot.sharding.memory_kind for slot in self.ins + self.outs]
+        memories = [each.sharding and each.sharding.memory_kind for each in self.ins + self.outs]
         return {
             "versions": str(plan.versions),
             "mesh": f"{plan.mesh} of devices {devices}",

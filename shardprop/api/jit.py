@@ -12,7 +12,7 @@ import jax
 
 from shardprop import compat
 from shardprop.api import hosts, transforms
-from shardprop.api.cache import Habit, cache_for
+from shardprop.api.cache import InlineCache, cache_for
 from shardprop.api.executable import Executable, OtherSignature
 from shardprop.api.options import Options
 from shardprop.api.pins import is_tensor, leaf_paths
@@ -57,26 +57,29 @@ def jit(
     """
     for_jax = {"keep_unused": keep_unused, "compiler_options": compiler_options}
     options = Options(mesh, in_shardings, out_shardings, memory_limit, hardware, plan, for_jax)
-    slots = {
+    argument_options = {
         "static_argnums": static_argnums,
         "static_argnames": static_argnames,
         "donate_argnums": donate_argnums,
         "donate_argnames": donate_argnames,
     }
-    wrap = functools.partial(Jitted, options=options, slots=slots)
+    wrap = functools.partial(Jitted, options=options, argument_options=argument_options)
     return wrap if fn is None else wrap(fn)
 
 
 class Jitted:
     """A function under `sp.jit`."""
 
-    def __init__(self, fn: Callable[..., Any], options: Options, slots: dict[str, Any]) -> None:
-        jax.jit(fn, **slots)  # JAX's own checks of the function and of its static arguments
+    def __init__(
+        self, fn: Callable[..., Any], options: Options, argument_options: dict[str, Any]
+    ) -> None:
+        # For JAX's own checks of the function and of its static arguments.
+        jax.jit(fn, **argument_options)
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._options = fn, options
-        self._signature = Signature(fn, **slots)
+        self._signature = Signature(fn, **argument_options)
         self._static = bool(self._signature.static)
-        self._cache = cache_for(fn, (vars(options), slots))
+        self._cache = cache_for(fn, (vars(options), argument_options))
 
     def clear_cache(self) -> None:
         self._cache.cache_clear()
@@ -94,10 +97,10 @@ class Jitted:
         if kwargs or self._static:
             form, dynamic = self._signature.split(args, kwargs)
         try:
-            habit = self._cache.habits[form]
+            inline = self._cache.inline_caches[form]
         except (KeyError, TypeError):
-            habit = self._cache.habits.setdefault(_hashable(form), Habit())
-        guess, failure = habit.call, None
+            inline = self._cache.inline_caches.setdefault(_hashable(form), InlineCache())
+        guess, failure = inline.call, None
         if guess is not None:
             try:
                 return guess(*dynamic)
@@ -109,7 +112,7 @@ class Jitted:
         executable, misplaced = self._prepare(call)
         if failure and guess is executable.call and not misplaced:
             raise failure  # the guess was right, so the error is the function's own
-        habit.note(executable, direct=not misplaced)
+        inline.note(executable, direct=not misplaced)
         return executable.run(call.leaves, misplaced) if misplaced else executable.call(*dynamic)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
@@ -173,7 +176,7 @@ class Jitted:
 
     def _prepare(self, call: _Call) -> tuple[Executable, list[int]]:
         """A checked executable, and the leaves that it needs moved."""
-        key, known = (call.key, *map(_placement, call.leaves)), self._cache.placements
+        key, known = (call.key, *map(_sharding_key, call.leaves)), self._cache.by_sharding
         if (found := known.get(key)) is None:
             with self._cache.lock:
                 executable = self._checked(call)
@@ -214,7 +217,7 @@ class _Call(NamedTuple):
     key: tuple[object, ...]
 
 
-def _placement(leaf: Any) -> tuple[object, object]:
+def _sharding_key(leaf: Any) -> tuple[object, object]:
     if is_tensor(leaf):
         return leaf.spec, sharding_of(leaf.storage)
     return sharding_of(leaf), getattr(leaf, "committed", False)
@@ -236,12 +239,12 @@ class _Method:
 
 
 def _hashable(form: Form | None) -> Form | None:
-    for slot, kind, value in form.statics if form else ():
+    for key, kind, value in form.statics if form else ():
         try:
             hash(value)
         except TypeError:
             raise ValueError(
-                f"Non-hashable static arguments are not supported: argument {slot!r} is a "
+                f"Non-hashable static arguments are not supported: argument {key!r} is a "
                 f"{kind.__name__}. Pass a hashable value, such as a tuple, or make the argument "
                 "dynamic."
             ) from None

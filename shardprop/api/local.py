@@ -29,8 +29,8 @@ def local(notation: str, summed: str = "") -> Callable[[Callable[..., Any]], Cal
     """Run a kernel on local shards of the factors that `notation` names, as in "b s h, h -> b s h".
 
     It has an entry for each array among the positional arguments and the results. `_` is a
-    dimension that must stay whole, and `...` any leading ones. A factor that a result lacks stays
-    whole, unless `summed` lists it: then the shards' results are added up. Keyword arguments are
+    dimension that must stay unsharded, and `...` any leading ones. So must a factor that a result
+    lacks, unless `summed` lists it: then the shards' results are added up. Keyword arguments are
     passed on as they are. Outside `sp.jit`, the function runs as usual.
     """
     if not isinstance(notation, str):
@@ -117,7 +117,7 @@ def _transpose(
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     known = [i for i in range(len(operands)) if i not in linear]
     labels = [*(dims[i] for i in known), *dims[len(operands) :]]
-    # Factors that were kept whole stay so. An operand that lacks one of the others is shared by
+    # Factors that were kept unsharded stay so. An operand that lacks one of the others is shared by
     # its shards, so its cotangent is their sum.
     results = dims[len(operands) :]
     sound = {

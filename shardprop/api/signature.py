@@ -16,13 +16,13 @@ class Form(NamedTuple):
     keywords: tuple[str, ...]  # the dynamic ones, sorted
     statics: tuple[tuple[int | str, type, Hashable], ...]  # typed, because 1 == 1.0 == True
 
-    def slots(self) -> list[int | str]:
-        static = {slot for slot, _, _ in self.statics}
+    def dynamic(self) -> list[int | str]:
+        static = {key for key, _, _ in self.statics}
         return [*(i for i in range(self.positional) if i not in static), *self.keywords]
 
     def restore(self, dynamic: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        values = dict(zip(self.slots(), dynamic)) | {slot: value for slot, _, value in self.statics}
-        named = {slot: value for slot, value in values.items() if isinstance(slot, str)}
+        values = dict(zip(self.dynamic(), dynamic)) | {key: value for key, _, value in self.statics}
+        named = {key: value for key, value in values.items() if isinstance(key, str)}
         return [values[i] for i in range(self.positional)], named
 
 
@@ -33,18 +33,18 @@ class Signature:
         except ValueError:  # some built-in callables have none
             parameters = []
         self._names = [each.name for each in parameters if each.kind in _POSITIONAL]
-        self.static = self._slots(options["static_argnums"], options["static_argnames"])
-        self.donated = self._slots(options["donate_argnums"], options["donate_argnames"])
+        self.static = self._keys(options["static_argnums"], options["static_argnames"])
+        self.donated = self._keys(options["donate_argnums"], options["donate_argnames"])
 
-    def _slots(
+    def _keys(
         self, numbers: int | Iterable[int] | None, names: str | Iterable[str] | None
     ) -> set[int | str]:
         """If only numbers or only names are given, each stands for the other too."""
         given = [[each] if isinstance(each, int | str) else each or () for each in (numbers, names)]
-        slots: set[int | str] = {*given[0], *given[1]}
+        keys: set[int | str] = {*given[0], *given[1]}
         if numbers is None or names is None:
-            slots.update(*(pair for pair in enumerate(self._names) if slots.intersection(pair)))
-        return slots
+            keys.update(*(pair for pair in enumerate(self._names) if keys.intersection(pair)))
+        return keys
 
     def split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Form, tuple[Any, ...]]:
         static, count = self.static, len(args)
@@ -64,9 +64,9 @@ class Signature:
 
     def names(self, form: Form) -> list[str]:
         known = dict[int | str, str](enumerate(self._names))
-        return [s if isinstance(s, str) else known.get(s, f"args/{s}") for s in form.slots()]
+        return [s if isinstance(s, str) else known.get(s, f"args/{s}") for s in form.dynamic()]
 
     def donations(self, form: Form) -> tuple[int, ...]:
         """Which of the dynamic arguments are donated."""
-        slots = enumerate(form.slots())
-        return tuple(i for i, slot in slots if slot in self.donated)
+        keys = enumerate(form.dynamic())
+        return tuple(i for i, key in keys if key in self.donated)

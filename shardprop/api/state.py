@@ -38,17 +38,17 @@ def match_state(
             if part.count > 1 or (argument.num_leaves == 1 and first in donated):
                 states.setdefault(part.look, []).append(part)
         first += argument.num_leaves
-    tied: dict[int, int] = {}
+    state: dict[int, int] = {}
     taken: set[int] = set()
     for result in sorted(_subtrees(out_tree, out_types), key=lambda part: -part.count):
         for part in sorted(states.get(result.look, ()), key=lambda part: part.first not in donated):
             leaves = range(part.first, part.first + part.count)
-            if result.first not in tied and taken.isdisjoint(leaves):
-                tied.update(enumerate(leaves, result.first))
+            if result.first not in state and taken.isdisjoint(leaves):
+                state.update(enumerate(leaves, result.first))
                 taken.update(leaves)
     spare: dict[Hashable, list[int]] = {}
     for leaf in sorted(range(len(in_types)), key=lambda leaf: leaf not in donated):
         if leaf not in taken:
             spare.setdefault(in_types[leaf], []).append(leaf)
-    alike = {i: spare[t].pop(0) for i, t in enumerate(out_types) if i not in tied and spare.get(t)}
-    return tied, alike
+    alike = {i: spare[t].pop(0) for i, t in enumerate(out_types) if i not in state and spare.get(t)}
+    return state, alike

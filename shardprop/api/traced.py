@@ -17,7 +17,7 @@ from shardprop.api.pins import ByPath, is_tensor, leaf_paths, pin_of, spread
 from shardprop.api.signature import Form, Signature
 from shardprop.api.state import match_state
 from shardprop.errors import ShardingError
-from shardprop.frontend.build import End
+from shardprop.frontend.build import ArgumentSpec
 from shardprop.frontend.trace import trace
 from shardprop.ir.fingerprint import Fingerprint
 from shardprop.ir.graph import Value
@@ -115,7 +115,9 @@ class Traced:
         ):
             pin = pin_of(entry, getattr(aval, "shape", ()), mesh, f"out_shardings for {path}")
             stored = pin and pin.layout.storable(aval.shape, Sizes(mesh.shape))
-            self.results.append(End(path, pin, distributed=bool(pin and stored != pin.layout)))
+            self.results.append(
+                ArgumentSpec(path, pin, distributed=bool(pin and stored != pin.layout))
+            )
 
     def _spread_over_arguments(self, args: Sequence[Any], names: Sequence[str]) -> list[Any]:
         prefix, count = self.options.in_shardings, len(args) - len(self.form.keywords)
@@ -221,22 +223,22 @@ class Traced:
             pin or (layout and Pin(layout))
             for pin, layout in zip(self.pins, self.inherited(leaves))
         ]
-        arguments = list(map(End, self.paths, pins, map(is_tensor, leaves)))
+        arguments = list(map(ArgumentSpec, self.paths, pins, map(is_tensor, leaves)))
         in_types, out_types = (
             [(a.shape, a.dtype) if isinstance(a, jax.core.ShapedArray) else object() for a in avals]
             for avals in (self.closed.in_avals, self.closed.out_avals)
         )
-        state, alike = match_state(
+        matched, alike = match_state(
             self.in_tree, in_types, self.out_tree, out_types, set(self.donated)
         )
-        ties = {
-            result: argument for result, argument in state.items() if not self.results[result].pin
+        state = {
+            result: argument for result, argument in matched.items() if not self.results[result].pin
         }
         results = [
-            end._replace(distributed=arguments[ties[i]].distributed) if i in ties else end
-            for i, end in enumerate(self.results)
+            spec._replace(distributed=arguments[state[i]].distributed) if i in state else spec
+            for i, spec in enumerate(self.results)
         ]
-        alike |= {result: argument for result, argument in state.items() if result not in ties}
+        alike |= {result: argument for result, argument in matched.items() if result not in state}
         options, mesh = self.options, self.mesh
         memory: dict[str, Any] = {
             "limit": options.limit_for(mesh),
@@ -250,7 +252,7 @@ class Traced:
             hardware,
             arguments,
             results,
-            ties,
+            state,
             alike,
             self.donated,
             **memory,

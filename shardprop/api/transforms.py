@@ -21,7 +21,7 @@ from shardprop.api.boundary import with_explicit_types
 from shardprop.api.pins import is_tensor
 from shardprop.api.traced import Traced
 from shardprop.errors import ShardingError
-from shardprop.frontend.build import End
+from shardprop.frontend.build import ArgumentSpec
 from shardprop.hardware.presets import Hardware
 from shardprop.planner import Planned, Request
 from shardprop.sharding.layout import Pin, axes_of
@@ -50,7 +50,7 @@ def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
         options.memory_limit is not None,
     )
     jaxpr, consts = compat.constants_as_operands(traced.closed)
-    ins, outs = [None] * len(consts) + traced.pins, [end.pin for end in traced.results]
+    ins, outs = [None] * len(consts) + traced.pins, [spec.pin for spec in traced.results]
 
     def pinned(*operands: Any) -> list[Any]:
         operands = tuple(map(partial(_constrain, mesh), operands, ins))
@@ -73,7 +73,7 @@ def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
     jitted = jax.jit(run)
 
     def call(*leaves: Any) -> Any:
-        if any(map(is_tensor, leaves)) or any(end.distributed for end in traced.results):
+        if any(map(is_tensor, leaves)) or any(spec.distributed for spec in traced.results):
             raise ShardingError(
                 f"{traced.name} takes a DistTensor or has an uneven or partial result, which "
                 "cannot pass through an outer JAX transformation. Put the transformation inside, "
@@ -122,11 +122,11 @@ def _bind(jaxpr: Any, consts: list[Any], operands: Sequence[Any], setting: _Sett
 
 def _lower(*operands: Any, jaxpr: Any, setting: _Setting) -> list[Any]:
     name, mesh, hardware, limit, spend = setting
-    ends = (
-        [End(f"operand {i}") for i in range(len(operands))],
-        [End("a result")] * len(jaxpr.out_avals),
+    specs = (
+        [ArgumentSpec(f"operand {i}") for i in range(len(operands))],
+        [ArgumentSpec("a result")] * len(jaxpr.out_avals),
     )
-    planned = Planned(Request(name, jaxpr, mesh, hardware, *ends, limit=limit, spend=spend))
+    planned = Planned(Request(name, jaxpr, mesh, hardware, *specs, limit=limit, spend=spend))
     # A residual comes back from an eager call with an Explicit type, which `shard_map` would
     # believe over its own specs.
     return planned.run(*(_untyped(mesh, x) for x in operands))

@@ -13,13 +13,13 @@ import numpy as np
 
 from shardprop.ir.graph import Op, Use
 from shardprop.rules.vocabulary import Work
-from shardprop.schedule.build import Copy, Program, Task
+from shardprop.schedule.build import Program, ShardedValue, Task
 from shardprop.sharding.layout import Sizes
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    copy: Copy
+    copy: ShardedValue
     bytes: int
     first: int
     last: int
@@ -38,7 +38,9 @@ class Memory:
         self.buffers: list[Buffer] = []
         self.spans: dict[Use, tuple[int, int]] = {}
         self.ops: list[Op | None] = [None]
-        self._held: dict[Copy, Sequence[Buffer]] = {}  # what must stay alive for a copy to be read
+        self._held: dict[
+            ShardedValue, Sequence[Buffer]
+        ] = {}  # what must stay alive for a copy to be read
         read = {copy for task in program.tasks for copy in task.inputs} | set(program.results)
         arguments = [self._store(copy) for copy in program.params if copy in read]
         spare = [program.params[index].bytes for index in donated if program.params[index] in read]
@@ -64,21 +66,21 @@ class Memory:
         live = [each for each in self.buffers if each.first <= moment <= each.last]
         return sorted(live, key=lambda buffer: -buffer.bytes)
 
-    def _store(self, copy: Copy) -> Buffer:
+    def _store(self, copy: ShardedValue) -> Buffer:
         now = len(self.ops) - 1
         size = 0 if copy.value.offloaded else copy.bytes
         self.buffers.append(buffer := Buffer(copy, size, now, now))
         self._held[copy] = (buffer,)
         return buffer
 
-    def _sources(self, copies: Sequence[Copy]) -> list[Buffer]:
+    def _sources(self, copies: Sequence[ShardedValue]) -> list[Buffer]:
         return list(dict.fromkeys(each for copy in copies for each in self._held.get(copy, ())))
 
     def _touch(self, buffers: Sequence[Buffer], moment: int) -> None:
         for buffer in buffers:
             buffer.last = max(buffer.last, moment)
 
-    def _run(self, program: Program, placed: set[Copy]) -> None:
+    def _run(self, program: Program, placed: set[ShardedValue]) -> None:
         """`placed` copies are written straight into buffers that are counted elsewhere."""
         readers, whole = _readers(program, placed)
         for task in program.tasks:
@@ -106,7 +108,7 @@ class Memory:
                 if self._transposes(task):
                     larger = max(*task.inputs, *task.outputs, key=lambda copy: copy.bytes)
                     self.buffers.append(Buffer(larger, larger.bytes, now, now))
-            if task.choice or task.bodies or (task.op.ports and not task.step and not task.fence):
+            if task.strategy or task.bodies or (task.op.ports and not task.step and not task.fence):
                 self.spans |= dict.fromkeys(task.op.operands(), (now, len(self.ops) - 1))
         self._touch(self._sources(program.results), len(self.ops) - 1)
 
@@ -118,7 +120,7 @@ class Memory:
         at_once = step.slices(value.shape, task.inputs[0].itemsize, self._sizes) == 1
         return at_once and step.source.dims[1:] != step.target.dims[1:]
 
-    def _region(self, task: Task, sources: list[Buffer], placed: set[Copy]) -> None:
+    def _region(self, task: Task, sources: list[Buffer], placed: set[ShardedValue]) -> None:
         op, start = task.op, len(self.ops) - 1
         outputs = [self._store(copy) for copy in task.outputs if copy not in placed]
         roles = [use.op.params["role"] for use in op.feeds]
@@ -142,7 +144,7 @@ def _work(task: Task) -> Work:
         return Work.FUSED
     if task.step:
         return Work.FUSED if task.step.kind in ("slice", "mask") else Work.KERNEL
-    return task.choice.among.rule.work if task.choice else Work.KERNEL
+    return task.strategy.space.rule.work if task.strategy else Work.KERNEL
 
 
 def _renames(task: Task) -> bool:
@@ -156,9 +158,11 @@ def _reduces_in_place(task: Task) -> bool:
     return bool(reduces and not task.inputs[0].bits and not task.inputs[0].read)
 
 
-def _readers(program: Program, placed: set[Copy]) -> tuple[dict[Copy, int], set[Copy]]:
+def _readers(
+    program: Program, placed: set[ShardedValue]
+) -> tuple[dict[ShardedValue, int], set[ShardedValue]]:
     """How many tasks read each copy, and which copies something needs stored."""
-    readers: dict[Copy, int] = {}
+    readers: dict[ShardedValue, int] = {}
     whole = set(program.results)
     for task in reversed(program.tasks):
         work, count = _work(task), 1
@@ -178,7 +182,9 @@ def _readers(program: Program, placed: set[Copy]) -> tuple[dict[Copy, int], set[
     return readers, whole
 
 
-def _fuses(task: Task, sources: list[Buffer], readers: dict[Copy, int], whole: set[Copy]) -> bool:
+def _fuses(
+    task: Task, sources: list[Buffer], readers: dict[ShardedValue, int], whole: set[ShardedValue]
+) -> bool:
     """Whether the results are computed inside their readers, and so never stored."""
     if _renames(task):
         return True
@@ -187,5 +193,5 @@ def _fuses(task: Task, sources: list[Buffer], readers: dict[Copy, int], whole: s
     if all(readers.get(copy, 0) <= 1 for copy in task.outputs):
         return True
     # Each reader repeats the work only if it is cheap, and reads no more than it would have.
-    cheap = not task.choice or task.choice.among.rule.effort <= 1
+    cheap = not task.strategy or task.strategy.space.rule.effort <= 1
     return cheap and sum(each.bytes for each in sources) <= 1.1 * task.outputs[0].bytes

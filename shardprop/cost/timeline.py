@@ -51,8 +51,8 @@ def tally(program: Program, cluster: Cluster) -> Tally:
             if on_cpu and task.step.adds and not copy.read and is_widened_on_cpu(copy.dtype):
                 itemsize *= 2
             sends = task.step.sends(copy.value.shape, itemsize, cluster.sizes)
-        elif task.choice:
-            flops, traffic, sends = task.choice.effort
+        elif task.strategy:
+            flops, traffic, sends = task.strategy.effort
             if sends and task.inputs and task.inputs[0].bits:  # halos of widened terms
                 growth = task.inputs[0].itemsize / task.inputs[0].value.itemsize
                 sends = [send._replace(wire_bytes=send.wire_bytes * growth) for send in sends]

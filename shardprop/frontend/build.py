@@ -21,8 +21,8 @@ REWRITES = {
 }
 
 
-class End(NamedTuple):
-    """An argument or a result."""
+class ArgumentSpec(NamedTuple):
+    """What the caller asks of an argument, or of a result."""
 
     path: str = ""
     pin: Pin | None = None
@@ -34,12 +34,12 @@ def build_graph(
     sizes: Sizes,
     platform: str,
     ruled: Collection[str],
-    arguments: Sequence[End],
-    results: Sequence[End],
-    ties: Mapping[int, int],
-    captured: Mapping[int, End],
+    arguments: Sequence[ArgumentSpec],
+    results: Sequence[ArgumentSpec],
+    state: Mapping[int, int],
+    captured: Mapping[int, ArgumentSpec],
 ) -> Graph:
-    """`ties` maps a result to the argument whose layout it shares.
+    """`state` maps a result to the argument whose layout it shares.
 
     `captured` lists the jaxpr's constants that become further arguments, after the others.
     """
@@ -49,16 +49,18 @@ def build_graph(
     context = Context(REWRITES, ruled, sizes, platform)
     builder = Builder(context, [each.outputs[0] for each in ports], Origin())
     values = []
-    for each, end in zip(ports, [*arguments, *captured.values()], strict=True):
+    for each, spec in zip(ports, [*arguments, *captured.values()], strict=True):
         (value,) = each.outputs
-        value.name = end.path
-        if end.pin:
+        value.name = spec.path
+        if spec.pin:
             stored = (
-                end.pin.layout if end.distributed else end.pin.layout.storable(value.shape, sizes)
+                spec.pin.layout
+                if spec.distributed
+                else spec.pin.layout.storable(value.shape, sizes)
             )
-            each.pins = [Pin(stored, end.pin.open)]
-            if stored != end.pin.layout:  # it enters whole and is cut inside
-                value = calls.constrain(builder, value, end.pin)
+            each.pins = [Pin(stored, spec.pin.open)]
+            if stored != spec.pin.layout:  # it enters replicated and is cut inside
+                value = calls.constrain(builder, value, spec.pin)
         values.append(value)
     hoisted = dict(zip(captured, values[len(arguments) :]))
     constants = [
@@ -67,9 +69,9 @@ def build_graph(
     ]
     outputs = builder.read(jaxpr, constants + values[: len(arguments)])
     exits = []
-    for index, (value, end) in enumerate(zip(outputs, results, strict=True)):
-        each = ports[ties[index]] if index in ties else port([], [], Origin(), "boundary")
-        each.pins = [end.pin] if end.pin else each.pins
+    for index, (value, spec) in enumerate(zip(outputs, results, strict=True)):
+        each = ports[state[index]] if index in state else port([], [], Origin(), "boundary")
+        each.pins = [spec.pin] if spec.pin else each.pins
         builder.block.results.append(Use(each, len(each.inputs)))
         each.inputs.append(value)
         exits.append(each.adopt_outputs())

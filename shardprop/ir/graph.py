@@ -25,7 +25,7 @@ class Use(NamedTuple):
 
 
 class Value:
-    """An array. One with no `producer` is a constant, which every device holds whole."""
+    """An array. One with no `producer` is a constant, which is replicated."""
 
     __slots__ = (
         "aval", "constant", "dtype", "folded", "itemsize", "name", "producer", "shape", "trips"
@@ -143,11 +143,11 @@ class Graph:
     """A whole program.
 
     Attributes:
-        arguments, results: a port for each. A result tied to an argument shares its port.
+        arguments, results: a port for each. An argument and its next state share one.
         alike: pairs of ports that should match, where that costs nothing.
         uses: the readers of each value.
         holders: for each value with several readers, a port that chooses how it is kept for them.
-            A move to that layout is then made, and paid for, once.
+            A reshard to that layout is then made, and paid for, once.
         regions: the loop, branch or barrier that each port inside the program belongs to.
         nodes: every operation and port that has a layout to choose, in program order.
     """

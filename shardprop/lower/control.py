@@ -41,7 +41,7 @@ def _is_stencil(body: Program, carries: slice) -> bool:
     """Whether a short loop reads its neighbours' state, which it then cannot update in place."""
     state = set(body.params[carries])
     return sum(1 for _ in body.walk()) <= _MOST_UNROLLED and any(
-        task.op.name == "join" and task.choice and task.choice.effort.sends
+        task.op.name == "join" and task.strategy and task.strategy.effort.sends
         for task in body.tasks
         if not state.isdisjoint(task.inputs)
     )

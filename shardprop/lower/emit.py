@@ -21,13 +21,13 @@ from shardprop.lower import control
 from shardprop.lower.products import as_matrices
 from shardprop.resharding.run import run_step, run_together
 from shardprop.rules.shard import bind
-from shardprop.schedule.build import Copy, Program, Task
+from shardprop.schedule.build import Program, ShardedValue, Task
 from shardprop.sharding.layout import Sizes
 from shardprop.sharding.storage import store, stored_spec, unstore
 
 
-class _Values(dict[Copy, Any]):
-    def __missing__(self, copy: Copy) -> Any:
+class _Values(dict[ShardedValue, Any]):
+    def __missing__(self, copy: ShardedValue) -> Any:
         return copy.value.constant
 
 
@@ -70,7 +70,7 @@ class Emitter:
         self._run(program.tasks, values, manual=True)
         return [values[copy] for copy in program.results]
 
-    def _region(self, tasks: Sequence[Task], values: _Values, outputs: list[Copy]) -> None:
+    def _region(self, tasks: Sequence[Task], values: _Values, outputs: list[ShardedValue]) -> None:
         read = dict.fromkeys(copy for task in tasks for copy in task.inputs if copy in values)
         inputs = [copy for copy in read if copy.value.size]  # JAX 0.10 cannot pass empty ones in
 
@@ -116,20 +116,20 @@ class Emitter:
             return _cast(_array(operands[0], task.inputs[0].dtype), task.outputs[0])
         if task.fence or task.op.name == "barrier":
             return lax.optimization_barrier(operands)
-        if not task.choice:
+        if not task.strategy:
             inside = self.on_shards if manual else self.on_arrays
             bodies = [partial(inside, body) for body in task.bodies]
             return control.REGIONS[task.op.name](
                 task, bodies, operands, self.sizes if manual else None
             )
         if not manual:
-            run = task.choice.among.rule.outside or bind
+            run = task.strategy.space.rule.outside or bind
             results = run(task.op, *map(self._pinned, operands, task.inputs))
             results = results if task.op.primitive.multiple_results else [results]
             return list(map(self._pinned, results, task.outputs))
         return _on_shard(task, operands, self.platform)
 
-    def _pinned(self, x: Any, copy: Copy) -> Any:
+    def _pinned(self, x: Any, copy: ShardedValue) -> Any:
         if not copy.value.shape or not copy.value.itemsize:
             return x
         return lax.with_sharding_constraint(x, NamedSharding(self.mesh, stored_spec(copy.layout)))
@@ -146,7 +146,7 @@ def _array(x: Any, dtype: Any) -> Any:
     return x if isinstance(x, jax.Array) else jnp.asarray(x, dtype)
 
 
-def _cast(x: Any, copy: Copy) -> Any:
+def _cast(x: Any, copy: ShardedValue) -> Any:
     return x if x.dtype == copy.dtype else lax.convert_element_type(x, copy.dtype)
 
 
@@ -170,19 +170,19 @@ def _retyped(op: Op, dtype: Any) -> Op:
 
 
 def _on_shard(task: Task, operands: list[Any], platform: str) -> Any:
-    assert task.choice
-    among, op = task.choice.among, task.op
+    assert task.strategy
+    space, op = task.strategy.space, task.op
     if task.outputs and task.outputs[0].bits:
         op = _retyped(op, task.outputs[0].dtype)
-    local = among.rule.local
+    local = space.rule.local
     if not local and platform == "cpu" and task.op.name == "dot_general":
         local = as_matrices
-    if not local and not any(among.factors[c.factor].fill for c in task.choice.claims):
+    if not local and not any(space.factors[c.factor].fill for c in task.strategy.claims):
         return bind(op, *operands)
-    shard = task.choice.shard(op)
+    shard = task.strategy.shard(op)
     operands = [_array(x, copy.value.dtype) for x, copy in zip(operands, task.inputs)]
-    for index in dict.fromkeys(claim.factor for claim in task.choice.claims):
-        factor = among.factors[index]
+    for index in dict.fromkeys(claim.factor for claim in task.strategy.claims):
+        factor = space.factors[index]
         for (operand, value), (tensor, dim, _) in itertools.product(factor.fill, factor.places):
             if tensor == operand:
                 operands[operand] = shard.fill(operands[operand], operand, dim, value)

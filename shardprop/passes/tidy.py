@@ -19,7 +19,7 @@ def tidy(block: Block, trips: float = 1.0) -> None:
         for value in op.outputs:
             value.trips = trips
         for inner in op.blocks:
-            # Each branch is as likely as another, so a move that only one needs stays inside it.
+            # Each branch is as likely as another, so a reshard that only one needs stays inside it.
             share = 1 / len(op.blocks) if op.name == "cond" else 1
             tidy(inner, trips * share * (UNKNOWN_TRIPS if inner.trips is None else inner.trips))
 

@@ -47,7 +47,7 @@ class Operation(NamedTuple):
     results: tuple[Tensor, ...]
     seconds: float  # of computing, over all trips
     claims: tuple[tuple[int, int, str], ...]
-    repeated: tuple[int, ...]  # the operands that are moved again rather than kept
+    repeated: tuple[int, ...]  # the operands that are resharded again rather than kept
 
 
 class Held(NamedTuple):
@@ -62,7 +62,7 @@ class Details(NamedTuple):
 
     graph: str  # a digest that ignores source lines
     operations: Sequence[Operation]
-    replicated: Sequence[Held]  # values that are passed or computed whole, largest first
+    replicated: Sequence[Held]  # values that are passed or computed replicated, largest first
     at_peak: Sequence[Held]  # largest first
     memory: Sequence[int]  # the bytes held over the program's course
 

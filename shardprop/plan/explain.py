@@ -10,7 +10,7 @@ from shardprop.resharding.resharder import Step
 from shardprop.rules.vocabulary import Work
 from shardprop.schedule.build import Task
 from shardprop.sharding.layout import Axes, Layout
-from shardprop.strategies.table import Choice
+from shardprop.strategies.table import Strategy
 from shardprop.units import short_dtype
 
 _MOST_VISITS = 64
@@ -42,7 +42,7 @@ _PORTS = {
 
 class Explainer:
     def __init__(
-        self, graph: Graph, chosen: Mapping[Op, Choice], result_paths: Mapping[Op, str]
+        self, graph: Graph, chosen: Mapping[Op, Strategy], result_paths: Mapping[Op, str]
     ) -> None:
         self.graph, self.chosen, self.result_paths = graph, chosen, result_paths
 
@@ -72,7 +72,7 @@ class Explainer:
         over, op = " and ".join(axes), task.op
         if task.step:
             assert task.outputs[0].owner
-            return self._move(task.inputs[0].value, task.step, task.outputs[0].owner)
+            return self._resharded(task.inputs[0].value, task.step, task.outputs[0].owner)
         if op.name == "while":
             reason = f"a vmapped loop communicates, so {over} must agree on when it ends"
         elif op.outside:
@@ -87,7 +87,7 @@ class Explainer:
     def _subject(self, value: Value, layout: Layout) -> str:
         return self.name(value) or Layout(layout.dims).show(value.shape, short_dtype(value.dtype))
 
-    def _move(self, value: Value, step: Step, owner: Use) -> tuple[str, str]:
+    def _resharded(self, value: Value, step: Step, owner: Use) -> tuple[str, str]:
         over, reader = " and ".join(step.axes), self._reader(value, owner)
         if step.kind in ("all_reduce", "reduce_scatter"):
             return self._summed(value, step.axes[0], over)
@@ -95,7 +95,7 @@ class Explainer:
             self._subject(value, step.source),
             self.chosen[reader.op].layouts[reader.index],
         )
-        needs = "whole" if not wanted.cut_axes else f"as {wanted.show(value.shape)}"
+        needs = "replicated" if not wanted.cut_axes else f"as {wanted.show(value.shape)}"
         had = step.source.show(value.shape) if self.name(value) else f"split over {over}"
         made = (
             self.chosen[value.producer.op].layouts[value.producer.index]
@@ -132,7 +132,7 @@ class Explainer:
         )
 
     def _reader(self, value: Value, owner: Use) -> Use:
-        """The use that a move serves: for a kept copy, one that wants it as it is kept."""
+        """The use that a reshard serves: for a kept copy, one that wants it as it is kept."""
         if owner.op.params.get("role") != "kept":
             return owner
         kept, uses = self.chosen[owner.op].layouts[0], self.graph.uses[value]
@@ -141,9 +141,9 @@ class Explainer:
         )
 
     def _pins_near(self, value: Value, reader: Use) -> Iterator[tuple[Op, bool]]:
-        """Pinned operations that only cheap ones separate from a move, and whether they follow it.
+        """Pins that only cheap operations separate from a reshard, and whether they follow it.
 
-        A move costs the same anywhere along such a chain, so it may not lie next to its cause.
+        A reshard costs the same anywhere along such a chain, so it may not lie next to its cause.
         """
         pending = deque(
             [(reader.op, True), *([(value.producer.op, False)] if value.producer else [])]
@@ -154,7 +154,7 @@ class Explainer:
             op, after = pending.popleft()
             if op.pins:
                 yield op, after
-            elif self.chosen[op].among.rule.work in (Work.VIEW, Work.FUSED):
+            elif self.chosen[op].space.rule.work in (Work.VIEW, Work.FUSED):
                 large = [v for v in (op.outputs if after else op.inputs) if v.size >= value.size]
                 if after:
                     pending += [(use.op, True) for v in large for use in self.graph.uses.get(v, ())]
@@ -167,14 +167,14 @@ class Explainer:
         while pending:
             if (maker := pending.popleft().producer) is None:
                 continue
-            op, choice = maker.op, self.chosen[maker.op]
+            op, strategy = maker.op, self.chosen[maker.op]
             factor = next(
-                (choice.among.factors[c.factor] for c in choice.claims if c.axis == axis), None
+                (strategy.space.factors[c.factor] for c in strategy.claims if c.axis == axis), None
             )
             if factor and factor.places and maker.index in factor.partial:
                 operands = [place.tensor for place in factor.places]
                 named = next((t for t in operands if self.name(op.inputs[t])), operands[0])
-                what = self._subject(op.inputs[named], choice.layouts[named])
+                what = self._subject(op.inputs[named], strategy.layouts[named])
                 kind = {"gather": "indexed", "reduce_sum": "summed"}.get(op.name, "contracted")
                 effect = f"the {_noun(op)} must be added up over {over}"
                 return op.origin.source(), f"{what} is split on its {kind} dimension, so {effect}"

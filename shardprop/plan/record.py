@@ -15,7 +15,7 @@ from shardprop.ir.digest import digest
 from shardprop.ir.graph import Graph, Op, Value
 from shardprop.plan.data import Collective, Details, Held, Operation, Tensor
 from shardprop.plan.explain import Explainer
-from shardprop.schedule.build import Copy
+from shardprop.schedule.build import ShardedValue
 from shardprop.search.fit import Outcome
 from shardprop.sharding.layout import Layout
 from shardprop.units import short_dtype, show_bytes
@@ -29,10 +29,12 @@ def versions() -> dict[str, str]:
     return {"shardprop": VERSION, "jax": jax.__version__}
 
 
-def _left_replicated(copy: Copy) -> bool:
-    """Whether it is passed or computed whole. A gathered copy shows as a collective instead."""
+def _left_replicated(copy: ShardedValue) -> bool:
+    """Whether it is passed or computed so. A gathered value shows as a collective instead."""
     made = copy.owner and not copy.moved
-    return bool(made and copy.value.shape) and copy.layout == Layout.whole(len(copy.value.shape))
+    return bool(made and copy.value.shape) and copy.layout == Layout.replicated(
+        len(copy.value.shape)
+    )
 
 
 class Recorder:
@@ -49,7 +51,9 @@ class Recorder:
             task, (kind, axes, size, *_), trips = launch
             why = self.explainer.explain(task, axes)
             collectives.append(Collective(kind, axes, size, trips, *why, launch.seconds(cluster)))
-        unruled = {op.name for op, choice in self.outcome.chosen.items() if not choice.among.ruled}
+        unruled = {
+            op.name for op, strategy in self.outcome.chosen.items() if not strategy.space.ruled
+        }
         return {
             "mesh": cluster.sizes,
             "hardware": cluster.hardware,
@@ -72,8 +76,8 @@ class Recorder:
             repeated[op] = (*repeated.get(op, ()), index)
         operations = [self._operation(op, repeated.get(op, ())) for op in self.graph.nodes]
         several = any(size > 1 for size in self.cluster.sizes.values())
-        whole = [buffer for buffer in memory.buffers if several and _left_replicated(buffer.copy)]
-        replicated = self._held(sorted(whole, key=lambda buffer: -buffer.bytes))
+        left = [buffer for buffer in memory.buffers if several and _left_replicated(buffer.copy)]
+        replicated = self._held(sorted(left, key=lambda buffer: -buffer.bytes))
         stretches = np.array_split(memory.profile, min(_PROFILE_POINTS, len(memory.profile)))
         profile = [int(each.max()) for each in stretches]
         return Details(
@@ -81,9 +85,11 @@ class Recorder:
         )
 
     def _operation(self, op: Op, repeated: tuple[int, ...]) -> Operation:
-        choice, count = self.outcome.chosen[op], len(op.inputs)
-        tensors = [self.tensor(v.name, v, layout) for v, layout in zip(op.tensors, choice.layouts)]
-        flops, traffic, _ = choice.effort
+        strategy, count = self.outcome.chosen[op], len(op.inputs)
+        tensors = [
+            self.tensor(v.name, v, layout) for v, layout in zip(op.tensors, strategy.layouts)
+        ]
+        flops, traffic, _ = strategy.effort
         seconds = self.cluster.hardware.compute_seconds(flops, traffic) * op.trips
         name = f"port:{op.params['role']}" if op.name == "port" else op.name
         operands = tuple(tensor.type for tensor in tensors[:count])
@@ -93,7 +99,7 @@ class Recorder:
             operands,
             tuple(tensors[count:]),
             seconds,
-            choice.claims,
+            strategy.claims,
             repeated,
         )
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from shardprop.cost.memory import Memory
 from shardprop.errors import ShardingError
-from shardprop.frontend.build import End
+from shardprop.frontend.build import ArgumentSpec
 from shardprop.ir.digest import digest
 from shardprop.ir.graph import Graph, Use, Value
 from shardprop.plan.data import PlanData, Tensor
-from shardprop.resharding.resharder import Router
+from shardprop.resharding.resharder import Resharder
 from shardprop.schedule.build import schedule
 from shardprop.schedule.combining import order
 from shardprop.search.fit import Outcome
 from shardprop.sharding.layout import Layout, Sizes
-from shardprop.strategies.table import Catalogue, Claim
+from shardprop.strategies.table import Claim, StrategyTable
 from shardprop.units import short_dtype
 
 
@@ -28,34 +28,43 @@ def _stale(plan: PlanData, difference: str) -> ShardingError:
 
 
 def check_boundary(
-    plan: PlanData, closed: Any, sizes: Sizes, arguments: Sequence[End], results: Sequence[End]
+    plan: PlanData,
+    closed: Any,
+    sizes: Sizes,
+    arguments: Sequence[ArgumentSpec],
+    results: Sequence[ArgumentSpec],
 ) -> None:
     if plan.mesh != sizes:
         raise _stale(plan, f"it is for the mesh {plan.mesh}, and this is {sizes}")
-    _check_ends(plan, "argument", plan.arguments, arguments, closed.in_avals)
-    _check_ends(plan, "result", plan.results, results, closed.out_avals)
+    _check_specs(plan, "argument", plan.arguments, arguments, closed.in_avals)
+    _check_specs(plan, "result", plan.results, results, closed.out_avals)
 
 
-def _check_ends(
-    plan: PlanData, kind: str, saved: Sequence[Tensor], ends: Sequence[End], avals: Sequence[Any]
+def _check_specs(
+    plan: PlanData,
+    kind: str,
+    saved: Sequence[Tensor],
+    specs: Sequence[ArgumentSpec],
+    avals: Sequence[Any],
 ) -> None:
-    for tensor, end, value in zip(saved, ends, map(Value, avals)):
+    for tensor, spec, value in zip(saved, specs, map(Value, avals)):
         # Renaming a parameter changes no signature, so only the path within it counts.
         before = tensor.name.partition("/")[2], tensor.shape, tensor.dtype
-        now = end.path.partition("/")[2], value.shape, short_dtype(value.dtype)
+        now = spec.path.partition("/")[2], value.shape, short_dtype(value.dtype)
         if before != now:
             shown = [f"{dtype}{list(shape)}" for _, shape, dtype in (before, now)]
             raise _stale(
-                plan, f"the {kind} {tensor.name} was {shown[0]}, and is now {end.path}, {shown[1]}"
+                plan, f"the {kind} {tensor.name} was {shown[0]}, and is now {spec.path}, {shown[1]}"
             )
-        if end.pin:
+        if spec.pin:
             wanted = (
-                end.pin.layout
-                if end.distributed
-                else end.pin.layout.storable(value.shape, plan.mesh)
+                spec.pin.layout
+                if spec.distributed
+                else spec.pin.layout.storable(value.shape, plan.mesh)
             )
             dims = [
-                tensor.layout.dims[d] if d in end.pin.open else c for d, c in enumerate(wanted.dims)
+                tensor.layout.dims[d] if d in spec.pin.open else c
+                for d, c in enumerate(wanted.dims)
             ]
             ends_as = [
                 x.effective(value.shape, plan.mesh)
@@ -64,19 +73,23 @@ def _check_ends(
             if ends_as[0] != ends_as[1]:
                 asked = wanted.show(value.shape, tensor.dtype)
                 raise _stale(
-                    plan, f"the {kind} {end.path} was {tensor.type}, and is now pinned to {asked}"
+                    plan, f"the {kind} {spec.path} was {tensor.type}, and is now pinned to {asked}"
                 )
-    if len(saved) != len(ends):
-        extra = saved[len(ends)].name if len(saved) > len(ends) else ends[len(saved)].path
+    if len(saved) != len(specs):
+        extra = saved[len(specs)].name if len(saved) > len(specs) else specs[len(saved)].path
         raise _stale(
             plan,
-            f"it has {len(saved)} {kind}s, and the function has {len(ends)}; they differ from "
+            f"it has {len(saved)} {kind}s, and the function has {len(specs)}; they differ from "
             f"{extra} on",
         )
 
 
 def replay(
-    plan: PlanData, graph: Graph, catalogue: Catalogue, router: Router, donated: Collection[int]
+    plan: PlanData,
+    graph: Graph,
+    table: StrategyTable,
+    resharder: Resharder,
+    donated: Collection[int],
 ) -> Outcome:
     saved = plan.details.operations
     if plan.details.graph != digest(graph):
@@ -85,23 +98,23 @@ def replay(
     decisions = [each for each in saved if each.name != "port:boundary"]
     nodes = [op for op in graph.nodes if op.params.get("role") != "boundary"]
     chosen = {
-        op: catalogue.of[op].get(tuple(Claim(*c) for c in each.claims))
+        op: table.of[op].get(tuple(Claim(*c) for c in each.claims))
         for op, each in zip(nodes, decisions)
     }
     for port, tensor in [*zip(graph.arguments, plan.arguments), *zip(graph.results, plan.results)]:
-        found = catalogue.of[port].holding(tensor.layout.effective(tensor.shape, plan.mesh))
+        found = table.of[port].holding(tensor.layout.effective(tensor.shape, plan.mesh))
         chosen[port] = found if chosen.get(port, found) is found else None
     for port in graph.arguments[len(plan.arguments) :]:
-        chosen[port] = catalogue.of[port].unsharded
-    valid = {op: choice for op, choice in chosen.items() if choice}
+        chosen[port] = table.of[port].unsharded
+    valid = {op: strategy for op, strategy in chosen.items() if strategy}
     if unfit := next((op for op in graph.nodes if op not in valid), None):
         where = unfit.origin.source() or unfit.tensors[-1].name
         raise _stale(plan, f"its layout for {unfit.name} at {where} is no longer possible")
     repeated = [Use(op, index) for op, each in zip(nodes, decisions) for index in each.repeated]
     again = set(repeated)
-    program = schedule(graph, valid, router, lambda use, *_: use in again)
-    order(program, router.cluster)
-    return Outcome([], valid, repeated, program, Memory(program, donated, router.sizes))
+    program = schedule(graph, valid, resharder, lambda use, *_: use in again)
+    order(program, resharder.cluster)
+    return Outcome([], valid, repeated, program, Memory(program, donated, resharder.sizes))
 
 
 def _first_difference(plan: PlanData, graph: Graph) -> str:

@@ -1,4 +1,4 @@
-"""Irregular moves between devices, such as halos, as a few rounds of point-to-point sends."""
+"""Irregular reshards between devices, such as halos, as a few rounds of point-to-point sends."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ class Round:
     by_sender: dict[int, Transfer] = field(default_factory=dict)
     by_receiver: dict[int, Transfer] = field(default_factory=dict)
 
-    def has_room(self, move: Transfer) -> bool:
-        fits = all(mine >= its for mine, its in zip(self.size, move.size))
-        return fits and self.local == (move.sender == move.receiver)
+    def has_room(self, transfer: Transfer) -> bool:
+        fits = all(mine >= its for mine, its in zip(self.size, transfer.size))
+        return fits and self.local == (transfer.sender == transfer.receiver)
 
-    def add(self, move: Transfer) -> None:
-        self.by_sender[move.sender] = self.by_receiver[move.receiver] = move
+    def add(self, transfer: Transfer) -> None:
+        self.by_sender[transfer.sender] = self.by_receiver[transfer.receiver] = transfer
 
 
 class Exchange(NamedTuple):
@@ -55,50 +55,57 @@ class Exchange(NamedTuple):
     def remote(self) -> list[Round]:
         return [round_ for round_ in self.rounds if not round_.local]
 
-    def window(self, round_: Round, move: Transfer) -> tuple[Shape, Shape]:
+    def window(self, round_: Round, transfer: Transfer) -> tuple[Shape, Shape]:
         """Where a round's full-size box starts at each end, so that it lands inside the result."""
-        target = tuple(min(t, e - s) for t, e, s in zip(move.target, self.extent, round_.size))
-        return tuple(s - t + new for s, t, new in zip(move.source, move.target, target)), target
+        target = tuple(min(t, e - s) for t, e, s in zip(transfer.target, self.extent, round_.size))
+        return tuple(
+            s - t + new for s, t, new in zip(transfer.source, transfer.target, target)
+        ), target
 
     def identity(self, round_: Round) -> tuple[object, ...]:
         """Equal for rounds that send the same data of the same operands to the same devices."""
-        moves = sorted(round_.by_sender.items())
-        sent = tuple((s, m.receiver, m.operand, self.window(round_, m)[0]) for s, m in moves)
+        transfers = sorted(round_.by_sender.items())
+        sent = tuple((s, m.receiver, m.operand, self.window(round_, m)[0]) for s, m in transfers)
         return self.axes, self.dims, round_.size, sent
 
 
 def _in_rounds(transfers: Iterable[Transfer]) -> tuple[Round, ...]:
     # Like transfers are neighbours in this order, so that most rounds need no per-device offsets.
-    def order(move: Transfer) -> tuple[object, ...]:
-        return move.sender != move.receiver, -math.prod(move.size), move.target, move
+    def order(transfer: Transfer) -> tuple[object, ...]:
+        return (
+            transfer.sender != transfer.receiver,
+            -math.prod(transfer.size),
+            transfer.target,
+            transfer,
+        )
 
     rounds: list[Round] = []
-    for move in sorted(transfers, key=order):
-        roomy = [round_ for round_ in rounds if round_.has_room(move)]
-        sending = [round_ for round_ in roomy if move.sender not in round_.by_sender]
-        receiving = [round_ for round_ in roomy if move.receiver not in round_.by_receiver]
+    for transfer in sorted(transfers, key=order):
+        roomy = [round_ for round_ in rounds if round_.has_room(transfer)]
+        sending = [round_ for round_ in roomy if transfer.sender not in round_.by_sender]
+        receiving = [round_ for round_ in roomy if transfer.receiver not in round_.by_receiver]
         found = next((round_ for round_ in sending if round_ in receiving), None)
         if not found and sending and receiving and sending[0].size == receiving[0].size:
-            _free_receiver(move.receiver, found := sending[0], receiving[0])
+            _free_receiver(transfer.receiver, found := sending[0], receiving[0])
         if not found:
-            rounds.append(found := Round(move.sender == move.receiver, move.size))
-        found.add(move)
+            rounds.append(found := Round(transfer.sender == transfer.receiver, transfer.size))
+        found.add(transfer)
     return tuple(rounds)
 
 
 def _free_receiver(receiver: int, busy: Round, idle: Round) -> None:
     """Swap a chain of transfers between two rounds, which saves a round (König's theorem)."""
     chain: list[tuple[Transfer, Round, Round]] = []
-    while move := busy.by_receiver.get(receiver):
-        chain.append((move, busy, idle))
-        if not (move := idle.by_sender.get(move.sender)):
+    while transfer := busy.by_receiver.get(receiver):
+        chain.append((transfer, busy, idle))
+        if not (transfer := idle.by_sender.get(transfer.sender)):
             break
-        chain.append((move, idle, busy))
-        receiver = move.receiver
-    for move, old, _ in chain:
-        del old.by_sender[move.sender], old.by_receiver[move.receiver]
-    for move, _, new in chain:
-        new.add(move)
+        chain.append((transfer, idle, busy))
+        receiver = transfer.receiver
+    for transfer, old, _ in chain:
+        del old.by_sender[transfer.sender], old.by_receiver[transfer.receiver]
+    for transfer, _, new in chain:
+        new.add(transfer)
 
 
 @lru_cache(maxsize=4096)
@@ -133,7 +140,7 @@ def fetch(
 
 @lru_cache(maxsize=1024)
 def between(shape: Shape, source: Layout, target: Layout, sizes: Sizes) -> Exchange:
-    """Move a value straight from one layout to another, each device getting only what it lacks."""
+    """Go straight from one layout to another, each device getting only what it lacks."""
     dims = tuple(d for d in range(len(shape)) if source.dims[d] != target.dims[d])
     holders = [axis for d in dims for axis in axes_of(source.dims[d])]
     axes = sizes.ordered(holders + [axis for d in dims for axis in axes_of(target.dims[d])])

@@ -46,10 +46,10 @@ class Step(NamedTuple):
         if self.kind != "permute":
             times = self.slices(shape, itemsize, sizes)
             return [s._replace(times=times) for s in self._ring(shape, itemsize / times, sizes)]
-        moves = exchange.between(shape, self.source, self.target, sizes)
+        rounds = exchange.between(shape, self.source, self.target, sizes)
         local = self.source.local_shape(shape, sizes)
-        across = itemsize * math.prod(n for d, n in enumerate(local) if d not in moves.dims)
-        return [Send("permute", self.axes, across * math.prod(r.size)) for r in moves.remote()]
+        across = itemsize * math.prod(n for d, n in enumerate(local) if d not in rounds.dims)
+        return [Send("permute", self.axes, across * math.prod(r.size)) for r in rounds.remote()]
 
     def slices(self, shape: Shape, itemsize: float, sizes: Sizes) -> int:
         """A large stack is gathered a layer at a time. At once, XLA would hold it twice, because
@@ -76,35 +76,35 @@ class Step(NamedTuple):
 
 
 class _Cost(NamedTuple):
-    """A route's seconds are `fixed + per_byte * bytes`; it holds up to `peak` of the value."""
+    """A reshard's seconds are `fixed + per_byte * bytes`; it holds up to `peak` of the value."""
 
     fixed: float
     per_byte: float
     peak: float
 
 
-class Router:
-    """Finds and prices routes on one cluster, remembering what it has found."""
+class Resharder:
+    """Finds and prices reshards on one cluster, remembering what it has found."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.sizes = cluster, cluster.sizes
         self._devices = math.prod(self.sizes.values())
         self._fronts: dict[tuple[object, ...], list[_Cost]] = {}
-        self._routes: dict[tuple[object, ...], tuple[Step, ...]] = {}
+        self._steps: dict[tuple[object, ...], tuple[Step, ...]] = {}
 
     def seconds(self, shape: Shape, itemsize: float, source: Layout, target: Layout) -> float:
         if source == target:
             return 0.0
         size = math.prod(shape) * itemsize
         front = self._front(shape, source, target)
-        lean = front[0].peak  # never build more of the value than the leanest route does
+        lean = front[0].peak  # never build more of the value than the leanest reshard does
         return min([c.fixed + c.per_byte * size for c in front if c.peak <= lean])
 
-    def route(
+    def steps(
         self, shape: Shape, itemsize: float, source: Layout, target: Layout
     ) -> tuple[Step, ...]:
         key = shape, itemsize, source, target
-        if key not in self._routes:
+        if key not in self._steps:
             size, steps = math.prod(shape) * itemsize, []
             lean = self._front(shape, source, target)[0].peak * (1 + 1e-9)
             while source != target:
@@ -112,11 +112,11 @@ class Router:
                 step, _ = min(ways, key=lambda w: (w[1].peak > lean, w[1][0] + w[1][1] * size))
                 steps.append(step)
                 source = step.target
-            self._routes[key] = tuple(steps)
-        return self._routes[key]
+            self._steps[key] = tuple(steps)
+        return self._steps[key]
 
     def _front(self, shape: Shape, source: Layout, target: Layout) -> list[_Cost]:
-        """The costs of the routes that no other beats in every respect, leanest first."""
+        """The costs of the reshards that no other beats in every respect, leanest first."""
         dims = [
             (old, new, self._stand_in(size, old, new))
             for size, old, new in zip(shape, source.dims, target.dims)
@@ -153,15 +153,15 @@ class Router:
 
     def _ways(self, shape: Shape, source: Layout, target: Layout) -> Iterator[tuple[Step, _Cost]]:
         held = self._share(shape, source)
-        for step in _Moves(shape, source, target, self.sizes).steps():
-            fixed, per_byte = self._price(shape, step)
+        for step in _NextSteps(shape, source, target, self.sizes).steps():
+            fixed, per_byte = self._step_cost(shape, step)
             for rest in self._front(shape, step.target, target):
                 yield (
                     step,
                     _Cost(fixed + rest.fixed, per_byte + rest.per_byte, max(held, rest.peak)),
                 )
 
-    def _price(self, shape: Shape, step: Step) -> tuple[float, float]:
+    def _step_cost(self, shape: Shape, step: Step) -> tuple[float, float]:
         copy = self.cluster.hardware.compute_seconds(0, self._share(shape, step.target))
         if step.kind in ("slice", "mask"):
             # A mask puts off a reduction, which could else have shared an earlier launch.
@@ -194,7 +194,7 @@ def _exchange_estimate(
     return rounds, share
 
 
-class _Moves:
+class _NextSteps:
     """The single steps that bring `source` nearer to `target`."""
 
     def __init__(self, shape: Shape, source: Layout, target: Layout, sizes: Sizes) -> None:

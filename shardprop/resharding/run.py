@@ -1,4 +1,4 @@
-"""Run one step of a route on each device's shard, inside `shard_map`."""
+"""Run one step of a reshard on each device's shard, inside `shard_map`."""
 
 from __future__ import annotations
 
@@ -34,17 +34,17 @@ def run_step(step: Step, shape: Shape, sizes: Sizes, x: Array, read: bool = Fals
 
 
 def run_together(
-    moves: Sequence[tuple[Step, Shape]], sizes: Sizes, operands: Sequence[Array], read: bool
+    steps: Sequence[tuple[Step, Shape]], sizes: Sizes, operands: Sequence[Array], read: bool
 ) -> list[Array]:
     """Run all-reduces, all-gathers or reduce-scatters of one kind, axes and dtype as one."""
-    kind, axes = moves[0][0][:2]
+    kind, axes = steps[0][0][:2]
 
     def add_up(collective: Callable[..., Array], x: Array) -> Array:
         run = partial(collective, axis_name=axes)
         return arrays.on_words(run, x) if read else run(x)
 
-    shapes = [step.target.local_shape(shape, sizes) for step, shape in moves]
-    changes = [_difference(step, sizes) for step, _ in moves]
+    shapes = [step.target.local_shape(shape, sizes) for step, shape in steps]
+    changes = [_difference(step, sizes) for step, _ in steps]
     if kind == "reduce_scatter":
         triples = zip(operands, changes, shapes)
         operands = [_split(_pad(x, c, shape, sizes), c[1], axes, sizes) for x, c, shape in triples]

@@ -86,7 +86,7 @@ def _index_ref(op: Op, ref: Any, *operands: Any) -> Any:
 @rule("new_ref empty_ref free_ref freeze get swap addupdate sharding_constraint device_put")
 def _stored_elsewhere(op: Op) -> Rule:
     """Every dimension of the value. XLA moves it to where the Ref or the other mesh has it.
-    Floats that are added to a Ref at an array of indices stay whole."""
+    Floats that are added to a Ref at an array of indices stay unsharded."""
     value = (
         op.outputs[0]
         if op.outputs and not op.outputs[0].opaque

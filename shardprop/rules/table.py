@@ -7,13 +7,13 @@ from collections.abc import Iterable
 
 from shardprop.frontend.build import REWRITES
 from shardprop.rules.registry import RULES
-from shardprop.rules.unsupported import EXCUSED
+from shardprop.rules.unsupported import UNSUPPORTED
 
 _INTRODUCTION = """# Primitives
 
 What each primitive can shard. `make docs` generates this page from the rules. It covers both
 supported JAX versions, so some names exist in only one. Any factor may be uneven unless the
-operation cannot run padded, in which case its operand is moved first.
+operation cannot run padded, in which case its operand is resharded first.
 
 `join` stands for every slice, split, pad, roll and concatenation; `update` for a static or dynamic
 update of one window; `constraint` for `with_sharding_constraint`; and `port` for a value that
@@ -49,7 +49,9 @@ def table() -> str:
     lines += [_names(REWRITES.keys() - RULES.keys()), "", "## Without a rule", ""]
     lines += ["One of these in a program runs replicated, and is listed in `plan.unruled`.", ""]
     lines += ["| Primitives | Why |", "|---|---|"]
-    return "\n".join([*lines, *(f"| {_names(names)} | {why} |" for why, names in EXCUSED.items())])
+    return "\n".join(
+        [*lines, *(f"| {_names(names)} | {why} |" for why, names in UNSUPPORTED.items())]
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """JAX's primitives that have no rule, by the reason. A test keeps this list whole."""
 
-_EXCUSES = {
+_REASONS = {
     "They appear only inside `shard_map`, whose body runs as it is written.": """
         all_gather all_gather_done all_gather_invariant all_gather_reduced all_gather_reduced_start
         all_gather_start all_to_all all_to_all_done all_to_all_start axis_index pbroadcast
@@ -38,4 +38,4 @@ _EXCUSES = {
     """,
 }
 
-EXCUSED = {reason: names.split() for reason, names in _EXCUSES.items()}
+UNSUPPORTED = {reason: names.split() for reason, names in _REASONS.items()}

@@ -75,7 +75,7 @@ class Work(enum.Enum):
 
 @dataclass(frozen=True)
 class Rule:
-    """How an operation shards. A dimension in no factor stays whole.
+    """How an operation shards. A dimension in no factor stays unsharded.
 
     Attributes:
         factors: by label.
@@ -105,9 +105,9 @@ class Rule:
 def label(
     dims: Iterable[Iterable[Label | None]], traits: Mapping[Any, Factor | None] | None = None
 ) -> dict[Label, Factor]:
-    """Factors from a label for each dimension of each tensor, None where it stays whole.
+    """Factors from a label for each dimension of each tensor, None where it stays unsharded.
 
-    `traits` gives some labels more than their places, or None to keep them whole.
+    `traits` gives some labels more than their places, or None to keep them unsharded.
     """
     places: dict[Label, list[Place]] = {}
     for tensor, labels in enumerate(dims):
@@ -155,8 +155,8 @@ def linear(
 def parse(op: Op, notation: str, summed: str = "") -> dict[Label, Factor]:
     """Factors from an einsum-like notation, with spaces between a tensor's dimensions.
 
-    `_` is a dimension that stays whole and `...` any leading ones. A factor that some result
-    lacks stays whole too, unless `summed` lists it: then that result is a sum over it.
+    `_` is a dimension that stays unsharded and `...` any leading ones. A factor that some result
+    lacks stays unsharded too, unless `summed` lists it: then that result is a sum over it.
     """
     dims = parse_dims(notation, [v.shape for v in op.inputs], [v.shape for v in op.outputs])
     return factors_of(op, dims, summed.split())
@@ -180,7 +180,7 @@ def parse_dims(
         if len(names) != len(shape):
             raise ShardingError(
                 f"{notation!r}: {entry.strip()!r} does not fit the shape {list(shape)}. "
-                "Name each dimension, or write _ for one that stays whole."
+                "Name each dimension, or write _ for one that stays unsharded."
             )
         for name, size in zip(names, shape):
             if name != "_" and (sizes.setdefault(name, size) != size or names.count(name) > 1):

@@ -90,8 +90,8 @@ def _starts_neutral(op: Op) -> bool:
 
 @rule("reduce_window reduce_window_sum reduce_window_max reduce_window_min select_and_gather_add")
 def _pool(op: Op) -> Rule:
-    """Every dimension, with a halo along a pooled one. A padded one stays whole unless the initial
-    value is known to be neutral."""
+    """Every dimension, with a halo along a pooled one. A padded one stays unsharded unless the
+    initial value is known to be neutral."""
     windows = _pooling_windows(op.params)
     reaches = partial(_reaches, windows)
 

@@ -1,4 +1,4 @@
-"""A graph and its choices, as the exact sequence of tasks that each device runs.
+"""A graph and its space, as the exact sequence of tasks that each device runs.
 
 The lowering, the memory model and the report all read this, which is why they agree.
 """
@@ -14,15 +14,15 @@ from typing import Any
 from shardprop.ir.graph import Block, Graph, Op, Use, Value
 from shardprop.ir.origin import Origin
 from shardprop.passes.casts import ROLES, narrows
-from shardprop.resharding.resharder import Router, Step
+from shardprop.resharding.resharder import Resharder, Step
 from shardprop.sharding.layout import Axes, Layout
-from shardprop.strategies.table import Choice
+from shardprop.strategies.table import Strategy
 from shardprop.sums.holding import Holding, holding, wider
 
 
 @dataclass(eq=False, slots=True)
-class Copy:
-    """A value in one layout. `owner` is the tensor whose choice asked for that layout.
+class ShardedValue:
+    """A value in one layout. `owner` is the tensor whose strategy asked for that layout.
 
     The terms of a partial sum may have more `bits` than the value. If it was only `read` from a
     sharded array, it is reduced as integers. See `shardprop.sums`.
@@ -54,14 +54,16 @@ class Task:
     """Runs `op`; or with a `step`, moves an operand for it; or as a `fence`, orders two copies."""
 
     op: Op
-    inputs: list[Copy]
-    outputs: list[Copy]
-    choice: Choice | None = None
+    inputs: list[ShardedValue]
+    outputs: list[ShardedValue]
+    strategy: Strategy | None = None
     step: Step | None = None
     bodies: Sequence[Program] = ()
     fence: bool = False
     cast: bool = False  # it only converts its operand to its result's type, on behalf of `op`
-    after: Sequence[Copy] = ()  # what must be finished before it starts, though it reads none
+    after: Sequence[
+        ShardedValue
+    ] = ()  # what must be finished before it starts, though it reads none
     batched: bool = False  # its collective launches as one with that of the task before
 
     @property
@@ -79,9 +81,9 @@ class Task:
 
 @dataclass(eq=False)
 class Program:
-    params: list[Copy]
+    params: list[ShardedValue]
     tasks: list[Task] = field(default_factory=list)
-    results: list[Copy] = field(default_factory=list)
+    results: list[ShardedValue] = field(default_factory=list)
 
     def walk(self) -> Iterator[Task]:
         for task in self.tasks:
@@ -91,35 +93,36 @@ class Program:
 
 
 # Whether to move a value again for this use, given the copy at hand and the move's seconds.
-Repeats = Callable[[Use, Copy, float], bool]
+Repeats = Callable[[Use, ShardedValue, float], bool]
 
 
 def schedule(
-    graph: Graph, chosen: Mapping[Op, Choice], router: Router, repeats: Repeats
+    graph: Graph, chosen: Mapping[Op, Strategy], resharder: Resharder, repeats: Repeats
 ) -> Program:
-    held = holding(graph, chosen, router.cluster.hardware.platform)
-    return _Scheduler(graph, chosen, held, router, repeats, graph.body).program
+    held = holding(graph, chosen, resharder.cluster.hardware.platform)
+    return _Scheduler(graph, chosen, held, resharder, repeats, graph.body).program
 
 
 class _Scheduler:
     def __init__(
         self,
         graph: Graph,
-        chosen: Mapping[Op, Choice],
+        chosen: Mapping[Op, Strategy],
         held: Holding,
-        router: Router,
+        resharder: Resharder,
         repeats: Repeats,
         block: Block,
     ) -> None:
-        self.graph, self.chosen, self.router, self.repeats = graph, chosen, router, repeats
+        self.graph, self.chosen, self.resharder, self.repeats = graph, chosen, resharder, repeats
         self.held = held
-        self.copies: dict[Value, dict[Layout, Copy]] = {}  # the first is the producer's
-        self.casts: dict[Copy, Task] = {}
+        self.copies: dict[Value, dict[Layout, ShardedValue]] = {}  # the first is the producer's
+        self.casts: dict[ShardedValue, Task] = {}
         self.program = Program([self._produce(value) for value in block.params])
         for op in block.ops:
             inputs = self._obtain(op.operands())
             bodies = [
-                _Scheduler(graph, chosen, held, router, repeats, each).program for each in op.blocks
+                _Scheduler(graph, chosen, held, resharder, repeats, each).program
+                for each in op.blocks
             ]
             outputs = [self._produce(value) for value in op.outputs]
             task = Task(op, inputs, outputs, chosen.get(op), bodies=bodies)
@@ -132,40 +135,44 @@ class _Scheduler:
         self._drop_unused_moves()
         self._shrink_early()
 
-    def _produce(self, value: Value) -> Copy:
+    def _produce(self, value: Value) -> ShardedValue:
         if owner := value.producer:
-            choice = self.chosen[owner.op]
-            copy = self._copy(value, choice.layouts[owner.index], choice.bytes[owner.index], owner)
+            strategy = self.chosen[owner.op]
+            copy = self._copy(
+                value, strategy.layouts[owner.index], strategy.bytes[owner.index], owner
+            )
         else:
-            copy = Copy(value, Layout.whole(len(value.shape)), value.size * value.itemsize, None)
+            copy = ShardedValue(
+                value, Layout.replicated(len(value.shape)), value.size * value.itemsize, None
+            )
         self.copies[value] = {copy.layout: copy}
         return copy
 
-    def _copy(self, value: Value, layout: Layout, size: int, owner: Use) -> Copy:
+    def _copy(self, value: Value, layout: Layout, size: int, owner: Use) -> ShardedValue:
         """`size` is its bytes in the value's own type."""
-        copy = Copy(value, layout, size, owner)
+        copy = ShardedValue(value, layout, size, owner)
         if layout.partial:
             copy.bits, copy.read = self.held.bits.get(value, 0), value in self.held.read
             copy.bytes = size // value.itemsize * copy.itemsize
         return copy
 
-    def _widened(self, copy: Copy, use: Use) -> Copy:
+    def _widened(self, copy: ShardedValue, use: Use) -> ShardedValue:
         """An operand in the type that holds its reader's terms."""
         op = use.op
         bits = self.held.bits.get(op.outputs[0], 0) if op.outputs else 0
         # A product is asked for wider results instead, so that it keeps its fast kernel.
         if not bits or "preferred_element_type" in op.params:
             return copy
-        wide = Copy(copy.value, copy.layout, 0, use, bits)
+        wide = ShardedValue(copy.value, copy.layout, 0, use, bits)
         if wide.dtype == copy.dtype:
             return copy
         wide.bytes = copy.bytes // copy.itemsize * wide.itemsize
         self.program.tasks.append(Task(op, [copy], [wide], cast=True))
         return wide
 
-    def _obtain(self, uses: Sequence[Use]) -> list[Copy]:
+    def _obtain(self, uses: Sequence[Use]) -> list[ShardedValue]:
         """Each use's value in the layout that it wants, moved there first if need be."""
-        found, again = list[Copy](), list[int]()
+        found, again = list[ShardedValue](), list[int]()
         for use in uses:
             value, wanted = use.op.inputs[use.index], self.chosen[use.op].layouts[use.index]
             if value not in self.copies:
@@ -173,7 +180,7 @@ class _Scheduler:
             kept = self._kept(use)
             copy = self.copies[value].get(wanted)
             if copy and copy is not kept and copy.bytes > kept.bytes and len(uses) > 1:
-                seconds = self.router.seconds(value.shape, value.itemsize, kept.layout, wanted)
+                seconds = self.resharder.seconds(value.shape, value.itemsize, kept.layout, wanted)
                 again += [len(found)] * self.repeats(use, copy, seconds * value.trips)
             found.append(copy or self._move(kept, use, use.op))
         for index in again:
@@ -182,7 +189,7 @@ class _Scheduler:
             copy.read_by = use.op
         return [*map(self._widened, found, uses)] if self.held.bits else found
 
-    def _kept(self, use: Use) -> Copy:
+    def _kept(self, use: Use) -> ShardedValue:
         value = use.value
         made = next(iter(self.copies[value].values()))
         holder = self.graph.holders.get(value)
@@ -191,18 +198,18 @@ class _Scheduler:
         kept = self.copies[value].get(self.chosen[holder].layouts[0])
         return kept or self._move(made, Use(holder, 0), use.op)
 
-    def _move(self, copy: Copy, use: Use, reader: Op, reuse: bool = True) -> Copy:
+    def _move(self, copy: ShardedValue, use: Use, reader: Op, reuse: bool = True) -> ShardedValue:
         value, copies = copy.value, self.copies[copy.value]
         wanted = self.chosen[use.op].layouts[use.index]
-        for step in self.router.route(value.shape, value.itemsize, copy.layout, wanted):
+        for step in self.resharder.steps(value.shape, value.itemsize, copy.layout, wanted):
             if not reuse or step.target not in copies:
-                size = math.prod(step.target.local_shape(value.shape, self.router.sizes))
+                size = math.prod(step.target.local_shape(value.shape, self.resharder.sizes))
                 copies[step.target] = self._copy(value, step.target, size * value.itemsize, use)
                 self.program.tasks.append(Task(reader, [copy], [copies[step.target]], step=step))
             copy = copies[step.target]
         return copy
 
-    def _repeat(self, use: Use, index: int, operands: list[Copy]) -> None:
+    def _repeat(self, use: Use, index: int, operands: list[ShardedValue]) -> None:
         """Move afresh, fenced with another operand: XLA would reuse the old copy, or move early."""
         others = [i for i, copy in enumerate(operands) if i != index and copy.value.producer]
         if not others:
@@ -226,7 +233,7 @@ class _Scheduler:
             narrow = arrivals[index]
             size = narrow.bytes // narrow.value.itemsize * original.value.itemsize
             region.inputs[index] = original
-            arrivals[index] = Copy(
+            arrivals[index] = ShardedValue(
                 original.value.like(narrow.value.shape), narrow.layout, size, narrow.owner
             )
             task = Task(cast.op, [arrivals[index]], [narrow], cast=True)
@@ -247,7 +254,7 @@ class _Scheduler:
     def _shrink_early(self) -> None:
         """A collective that frees memory goes right after its operand, not before its reader."""
         readers = Counter(copy for task in self.program.tasks for copy in task.inputs)
-        position: dict[Copy, int] = {}
+        position: dict[ShardedValue, int] = {}
         order: dict[Task, int] = {}
         for index, task in enumerate(self.program.tasks):
             frees = (
@@ -272,7 +279,7 @@ def lockstep_axes(loop: Task) -> Axes:
 def _communicates(program: Program) -> bool:
     return any(
         (task.step and task.step.kind not in ("slice", "mask"))
-        or (task.choice and task.choice.effort.sends)
+        or (task.strategy and task.strategy.effort.sends)
         or (task.op.name == "while" and task.bodies and lockstep_axes(task))
         for task in program.walk()
     )

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from shardprop.hardware.cluster import Cluster
 from shardprop.rules.vocabulary import can_be_partial
-from shardprop.schedule.build import Copy, Program, Task
+from shardprop.schedule.build import Program, ShardedValue, Task
 from shardprop.schedule.deadlines import pace
 
 _KINDS = "all_reduce", "all_gather", "reduce_scatter"
@@ -61,7 +61,7 @@ def _is_small(task: Task, cluster: Cluster) -> bool:
 
 
 def _dependencies(tasks: Sequence[Task]) -> dict[Task, list[Task]]:
-    makers: dict[Copy, Task] = {}
+    makers: dict[ShardedValue, Task] = {}
     needs: dict[Task, list[Task]] = {}
     latest_effect: list[Task] = []
     for task in tasks:

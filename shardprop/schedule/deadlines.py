@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shardprop.schedule.build import Copy, Program, Task
+from shardprop.schedule.build import Program, ShardedValue, Task
 
 _IN_FLIGHT = 1 << 28  # bytes of operands that may wait, so that small ones are merged
 _LARGE = 1 << 20
@@ -28,13 +28,13 @@ def _scatters(task: Task) -> bool:
 
 
 def _is_product(task: Task) -> bool:
-    return bool(task.choice and task.choice.among.rule.flops and not task.outside)
+    return bool(task.strategy and task.strategy.space.rule.flops and not task.outside)
 
 
 def _outlook(tasks: Sequence[Task]) -> tuple[set[Task], dict[Task, int]]:
     """The products that lead the longest chain of those left, so that XLA cannot put them off;
     and for each task, the position of the first that needs it and must not be moved."""
-    ahead: dict[Copy, tuple[int, int]] = {}
+    ahead: dict[ShardedValue, tuple[int, int]] = {}
     critical, needed, longest, outside = set(), {}, 0, len(tasks)
     for index in reversed(range(len(tasks))):
         task = tasks[index]
@@ -59,7 +59,7 @@ def _finish_between_products(program: Program) -> None:
     places: dict[Task, float] = {task: index for index, task in enumerate(program.tasks)}
     ripe: list[Task] = []
     fresh: list[Task] = []
-    ready: dict[Copy, float] = {}
+    ready: dict[ShardedValue, float] = {}
     for index, task in enumerate(program.tasks):
         if _scatters(task):
             fresh.append(task)
@@ -85,8 +85,8 @@ def _finish_before_loops(program: Program) -> None:
     """Make each loop wait for the reductions that precede it."""
     last_read = {copy: index for index, task in enumerate(program.tasks) for copy in task.inputs}
     last_read |= dict.fromkeys(program.results, len(program.tasks))
-    summed: list[Copy] = []
-    small: list[Copy] = []
+    summed: list[ShardedValue] = []
+    small: list[ShardedValue] = []
     for index, task in enumerate(program.tasks):
         if task.outside:
             summed, small = [], []

@@ -1,4 +1,4 @@
-"""The choices open to a node in one solve, and the tables of what they and their moves cost."""
+"""The strategies open to a node in one solve, and the tables of what they and their moves cost."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardprop.resharding.resharder import Router
-from shardprop.search.shardable import Offer
+from shardprop.resharding.resharder import Resharder
+from shardprop.search.shardable import Shardable
 from shardprop.sharding.layout import Axes, Layout, Shape
-from shardprop.strategies.table import Choice, Choices, Claim, Claims, in_order
+from shardprop.strategies.table import Claim, Claims, Strategy, StrategySpace, in_order
 
 _OUT_OF_ORDER = 1e-3  # between equals, axes keep the order of the mesh
 _TIE = 1e-9  # seconds: between equals, fewer claims win
 
 
-class Move(NamedTuple):
+class Neighbourhood(NamedTuple):
     """The axes that one solve places anew. `together`, they share one factor or trade places."""
 
     axes: Axes
@@ -25,7 +25,7 @@ class Move(NamedTuple):
 
 
 class Column:
-    """One tensor's layout under each choice of a menu. Equal columns are the same object."""
+    """One tensor's layout under each strategy of a menu. Equal columns are the same object."""
 
     __slots__ = ("bytes", "itemsize", "layouts", "shape")
 
@@ -36,58 +36,62 @@ class Column:
         self.bytes = np.array(sizes, float)
 
 
-class Menu(NamedTuple):
-    choices: Sequence[Choice]
+class Candidates(NamedTuple):
+    strategies: Sequence[Strategy]
     seconds: np.ndarray
     columns: list[Column]
-    current: int = 0  # the choice that the search has now
+    current: int = 0  # the strategy that the search has now
 
 
-class Menus:
+class CostTables:
     """Builds menus and tables, each once. `thin` sizes may be sharded however much they pad."""
 
-    def __init__(self, router: Router, thin: Collection[int]) -> None:
-        self.router, self.thin = router, thin
-        self._menus: dict[object, Menu] = {}
+    def __init__(self, resharder: Resharder, thin: Collection[int]) -> None:
+        self.resharder, self.thin = resharder, thin
+        self._menus: dict[object, Candidates] = {}
         self._columns: dict[object, Column] = {}
-        self._seconds: dict[Choice, float] = {}
+        self._seconds: dict[Strategy, float] = {}
         self._tables: dict[tuple[Column, Column], np.ndarray] = {}
         self._masks: dict[tuple[Column, Column], np.ndarray] = {}
         self._moves: dict[tuple[Shape, int], dict[tuple[Layout, Layout], float]] = {}
 
-    def around(self, current: Choice, offer: Offer, move: Move) -> Menu:
-        """What `move` can make of a choice. The choice itself is always among them."""
+    def around(self, current: Strategy, offer: Shardable, move: Neighbourhood) -> Candidates:
+        """What `move` can make of a strategy. The strategy itself is always among them."""
         key = current, offer, move
         if key not in self._menus:
-            among = current.among
-            found = [among.get(claims) for claims in _candidates(current, offer, move)]
+            space = current.space
+            found = [space.get(claims) for claims in _candidates(current, offer, move)]
             worthwhile = [c for c in dict.fromkeys(found) if c and self._is_worthwhile(c)]
             if current not in worthwhile:
                 worthwhile.append(current)
             self._menus[key] = self.of(*worthwhile)._replace(current=worthwhile.index(current))
         return self._menus[key]
 
-    def of(self, *choices: Choice) -> Menu:
-        if choices not in self._menus:
+    def of(self, *strategies: Strategy) -> Candidates:
+        if strategies not in self._menus:
             columns = []
-            for tensor, value in enumerate(choices[0].among.op.tensors):
-                key = value.shape, value.itemsize, tuple([c.layouts[tensor] for c in choices])
+            for tensor, value in enumerate(strategies[0].space.op.tensors):
+                key = value.shape, value.itemsize, tuple([c.layouts[tensor] for c in strategies])
                 if key not in self._columns:
-                    self._columns[key] = Column(*key, [choice.bytes[tensor] for choice in choices])
+                    self._columns[key] = Column(
+                        *key, [strategy.bytes[tensor] for strategy in strategies]
+                    )
                 columns.append(self._columns[key])
-            self._menus[choices] = Menu(choices, np.array([*map(self.seconds, choices)]), columns)
-        return self._menus[choices]
+            self._menus[strategies] = Candidates(
+                strategies, np.array([*map(self.seconds, strategies)]), columns
+            )
+        return self._menus[strategies]
 
-    def seconds(self, choice: Choice) -> float:
-        if choice not in self._seconds:
-            cluster, (flops, traffic, sends) = self.router.cluster, choice.effort
-            work = cluster.hardware.compute_seconds(flops, traffic) + _TIE * len(choice.claims)
-            axes = choice.among.axes
-            pairs = itertools.pairwise(choice.claims)
+    def seconds(self, strategy: Strategy) -> float:
+        if strategy not in self._seconds:
+            cluster, (flops, traffic, sends) = self.resharder.cluster, strategy.effort
+            work = cluster.hardware.compute_seconds(flops, traffic) + _TIE * len(strategy.claims)
+            axes = strategy.space.axes
+            pairs = itertools.pairwise(strategy.claims)
             if any(a[:2] == b[:2] and axes.index(a.axis) > axes.index(b.axis) for a, b in pairs):
                 work *= 1 + _OUT_OF_ORDER
-            self._seconds[choice] = work + sum(map(cluster.seconds, sends))
-        return self._seconds[choice]
+            self._seconds[strategy] = work + sum(map(cluster.seconds, sends))
+        return self._seconds[strategy]
 
     def table(self, source: Column, target: Column) -> np.ndarray:
         """The seconds to move a value from each layout of one column to each of another."""
@@ -96,7 +100,7 @@ class Menus:
             known, found = self._moves.setdefault((source.shape, source.itemsize), {}), []
             for pair in itertools.product(source.layouts, target.layouts):
                 if (seconds := known.get(pair)) is None:
-                    seconds = known[pair] = self.router.seconds(
+                    seconds = known[pair] = self.resharder.seconds(
                         source.shape, source.itemsize, *pair
                     )
                 found.append(seconds)
@@ -113,24 +117,24 @@ class Menus:
             self._masks[source, target] = np.where(masks, np.inf, 0.0)
         return self._masks[source, target]
 
-    def _is_worthwhile(self, choice: Choice) -> bool:
+    def _is_worthwhile(self, strategy: Strategy) -> bool:
         """Whether each factor is, somewhere, less than half padding."""
-        among, parts = choice.among, dict[int, int]()
-        for factor, _, axis in choice.claims:
-            parts[factor] = parts.get(factor, 1) * among.sizes[axis]
+        space, parts = strategy.space, dict[int, int]()
+        for factor, _, axis in strategy.claims:
+            parts[factor] = parts.get(factor, 1) * space.sizes[axis]
         for factor, count in parts.items():
-            sizes = [among.shapes[tensor][dim] for tensor, dim, _ in among.factors[factor].places]
+            sizes = [space.shapes[tensor][dim] for tensor, dim, _ in space.factors[factor].places]
             if sizes and 2 * max(sizes) <= count and max(sizes) not in self.thin:
                 return False
         return True
 
 
-def _candidates(current: Choice, offer: Offer, move: Move) -> Iterator[Claims]:
-    among = current.among
-    axes = [axis for axis in move.axes if axis in among.axes]
+def _candidates(current: Strategy, offer: Shardable, move: Neighbourhood) -> Iterator[Claims]:
+    space = current.space
+    axes = [axis for axis in move.axes if axis in space.axes]
     rest = tuple(claim for claim in current.claims if claim.axis not in axes)
     if not move.together:
-        yield from placements(among, rest, offer, axes)
+        yield from placements(space, rest, offer, axes)
         return
     yield rest
     for (factor, runs), order in itertools.product(offer, itertools.permutations(axes)):
@@ -139,14 +143,16 @@ def _candidates(current: Choice, offer: Offer, move: Move) -> Iterator[Claims]:
     yield tuple(claim._replace(axis=traded.get(claim.axis, claim.axis)) for claim in current.claims)
 
 
-def placements(among: Choices, claims: Claims, offer: Offer, axes: list[str]) -> Iterator[Claims]:
+def placements(
+    space: StrategySpace, claims: Claims, offer: Shardable, axes: list[str]
+) -> Iterator[Claims]:
     if not axes:
         yield claims
         return
-    yield from placements(among, claims, offer, axes[1:])
+    yield from placements(space, claims, offer, axes[1:])
     for slot in offer:
         first = sum(claim[:2] < slot for claim in claims)
         last = sum(claim[:2] <= slot for claim in claims)
-        for index in range(last, first - 1, -1) if among.factors[slot[0]].places else [last]:
+        for index in range(last, first - 1, -1) if space.factors[slot[0]].places else [last]:
             placed = (*claims[:index], Claim(*slot, axes[0]), *claims[index:])
-            yield from placements(among, placed, offer, axes[1:])
+            yield from placements(space, placed, offer, axes[1:])

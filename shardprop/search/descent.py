@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from shardprop.search.candidates import Move
+from shardprop.search.candidates import Neighbourhood
 from shardprop.search.problem import Problem, State
 from shardprop.sharding.layout import Axes
 
@@ -14,12 +14,14 @@ _MOST_PASSES = 4
 _GAIN = 1e-4  # a smaller relative gain is not worth another pass
 
 
-class Search:
+class Descent:
     def __init__(self, problem: Problem, axes: Axes, tick: Callable[[], None]) -> None:
         self.problem, self.axes, self.tick = problem, axes, tick
-        self.exact = len(axes) == 1 or problem.work(Move(axes)) <= _MOST_JOINT_WORK
-        self.singles = [Move((axis,)) for axis in axes]
-        self.pairs = [Move(pair, together=True) for pair in itertools.combinations(axes, 2)]
+        self.exact = len(axes) == 1 or problem.work(Neighbourhood(axes)) <= _MOST_JOINT_WORK
+        self.singles = [Neighbourhood((axis,)) for axis in axes]
+        self.pairs = [
+            Neighbourhood(pair, together=True) for pair in itertools.combinations(axes, 2)
+        ]
 
     def from_scratch(self) -> State:
         """Sweeps stop in local optima, so they start from several places and then combine."""
@@ -35,22 +37,22 @@ class Search:
 
     def from_states(self, states: Sequence[State], passes: int = _MOST_PASSES) -> State:
         if self.exact:
-            return self._sweep(states[0], [Move(self.axes)])
+            return self._sweep(states[0], [Neighbourhood(self.axes)])
         state, cost = self.problem.solve(self.problem.among(states))
-        moves = self.pairs + self.singles
+        neighbourhoods = self.pairs + self.singles
         idle = 0
-        for move in moves * passes:
+        for neighbourhood in neighbourhoods * passes:
             self.tick()
-            found, cheaper = self.problem.solve(self.problem.around(state, move))
+            found, cheaper = self.problem.solve(self.problem.around(state, neighbourhood))
             idle = 1 if cheaper < cost * (1 - _GAIN) else idle + 1
             if cheaper < cost:
                 state, cost = found, cheaper
-            if idle == len(moves):
+            if idle == len(neighbourhoods):
                 break
         return state
 
-    def _sweep(self, state: State, moves: Sequence[Move]) -> State:
-        for move in moves:
+    def _sweep(self, state: State, neighbourhoods: Sequence[Neighbourhood]) -> State:
+        for neighbourhood in neighbourhoods:
             self.tick()
-            state, _ = self.problem.solve(self.problem.around(state, move))
+            state, _ = self.problem.solve(self.problem.around(state, neighbourhood))
         return state

@@ -12,14 +12,14 @@ import numpy as np
 
 from shardprop.cost.memory import Memory
 from shardprop.ir.graph import Graph, Op, Use
-from shardprop.resharding.resharder import Router
-from shardprop.schedule.build import Copy, Program, schedule
+from shardprop.resharding.resharder import Resharder
+from shardprop.schedule.build import Program, ShardedValue, schedule
 from shardprop.schedule.combining import order
-from shardprop.search.descent import Search
+from shardprop.search.descent import Descent
 from shardprop.search.penalty import standing_prices
 from shardprop.search.problem import Problem, State
 from shardprop.strategies.propagate import propagate
-from shardprop.strategies.table import Catalogue, Choice
+from shardprop.strategies.table import Strategy, StrategyTable
 from shardprop.sums.count import is_maskable, partial_operands
 
 _SPARE = 1.2  # without an explicit limit: the peak allowed, over that of the propagated plan
@@ -34,7 +34,7 @@ _MOST_FILLS = 10
 
 class Outcome(NamedTuple):
     state: State
-    chosen: dict[Op, Choice]
+    chosen: dict[Op, Strategy]
     repeated: list[Use]  # uses that move their operand again, to hold no copy meanwhile
     program: Program
     memory: Memory
@@ -56,11 +56,11 @@ class Prices(NamedTuple):
 _FREE = Prices({}, {})
 
 
-def _reduces_at_once(graph: Graph, op: Op, choice: Choice) -> bool:
+def _reduces_at_once(graph: Graph, op: Op, strategy: Strategy) -> bool:
     """Whether the operation may start a partial sum, but takes none."""
     return all(
         factor.places and all(is_maskable(graph, use) for use in partial_operands(op, factor))
-        for factor in choice.summing
+        for factor in strategy.summing
     )
 
 
@@ -71,28 +71,28 @@ class Optimiser:
     def __init__(
         self,
         graph: Graph,
-        catalogue: Catalogue,
-        router: Router,
+        table: StrategyTable,
+        resharder: Resharder,
         donated: Collection[int],
         spend: bool,
         tick: Callable[[], None],
     ) -> None:
-        self.graph, self.router, self.donated, self.spend = graph, router, donated, spend
-        self.propagated = propagate(graph, catalogue, {}, partial(_reduces_at_once, graph))
-        self.problem = Problem(graph, catalogue, router, self.propagated)
-        axes = tuple(axis for axis, size in router.sizes.items() if size > 1)
-        self.search = Search(self.problem, axes, tick)
+        self.graph, self.resharder, self.donated, self.spend = graph, resharder, donated, spend
+        self.propagated = propagate(graph, table, {}, partial(_reduces_at_once, graph))
+        self.problem = Problem(graph, table, resharder, self.propagated)
+        axes = tuple(axis for axis, size in resharder.sizes.items() if size > 1)
+        self.descent = Descent(self.problem, axes, tick)
         self.position = {op: index for index, op in enumerate(graph.nodes)}
-        self.thrift = standing_prices(graph, router.cluster, self.position, spend)
+        self.thrift = standing_prices(graph, resharder.cluster, self.position, spend)
         self._charge(_FREE)
-        self.fastest = self._evaluate(self.search.from_scratch(), _FREE)
+        self.fastest = self._evaluate(self.descent.from_scratch(), _FREE)
 
     def run(self, limit: float | None) -> Outcome:
         """The cheapest outcome under `limit`, or else the leanest that was found."""
         outcome, prices = self.fastest, _FREE
         if not self.spend and outcome.memory.peak > _SPARE_BYTES:
-            program = schedule(self.graph, self.propagated, self.router, lambda *_: False)
-            usual = _SPARE * Memory(program, self.donated, self.router.sizes).peak + _SPARE_BYTES
+            program = schedule(self.graph, self.propagated, self.resharder, lambda *_: False)
+            usual = _SPARE * Memory(program, self.donated, self.resharder.sizes).peak + _SPARE_BYTES
             leaner, asked = self._fit(outcome, _FREE, usual, _MOST_SOFT_RISES)
             if leaner.memory.peak <= usual:
                 outcome, prices = leaner, asked
@@ -120,7 +120,7 @@ class Optimiser:
             over = outcome
             prices = self._raised(prices, outcome.memory, limit, step)
             self._charge(prices)
-            state = self.search.from_states([outcome.state, fastest.state], passes=1)
+            state = self.descent.from_states([outcome.state, fastest.state], passes=1)
             outcome = self._evaluate(state, prices)
             leanest = min(leanest, outcome, key=lambda each: each.memory.peak)
             if outcome.memory.peak <= limit:
@@ -147,7 +147,9 @@ class Optimiser:
         self._charge(_FREE)
         for richer in self.fastest, over:
             for change in self.problem.savings(fitting.state, richer.state)[:_MOST_FILLS]:
-                state = [change.get(number, choice) for number, choice in enumerate(fitting.state)]
+                state = [
+                    change.get(number, strategy) for number, strategy in enumerate(fitting.state)
+                ]
                 if (outcome := self._evaluate(state, prices)).memory.peak <= limit:
                     fitting = outcome
         if (
@@ -158,11 +160,11 @@ class Optimiser:
         return fitting
 
     def _evaluate(self, state: State, prices: Prices) -> Outcome:
-        chosen, repeated = self.problem.choices(state), []
+        chosen, repeated = self.problem.strategies(state), []
         places = sorted(prices.at_nodes)
         totals = np.cumsum([0.0] + [prices.at_nodes[place] for place in places])
 
-        def repeats(use: Use, copy: Copy, seconds: float) -> bool:
+        def repeats(use: Use, copy: ShardedValue, seconds: float) -> bool:
             if copy.read_by is None or not places:
                 return False
             since, now = (bisect.bisect(places, self.position[op]) for op in (copy.read_by, use.op))
@@ -170,10 +172,10 @@ class Optimiser:
                 repeated.append(use)
             return bool(again)
 
-        program = schedule(self.graph, chosen, self.router, repeats)
-        order(program, self.router.cluster)
+        program = schedule(self.graph, chosen, self.resharder, repeats)
+        order(program, self.resharder.cluster)
         return Outcome(
-            state, chosen, repeated, program, Memory(program, self.donated, self.router.sizes)
+            state, chosen, repeated, program, Memory(program, self.donated, self.resharder.sizes)
         )
 
     def _raised(self, prices: Prices, memory: Memory, limit: float, step: float) -> Prices:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 _ROUNDS = 6  # how far around two nodes the graph must look the same
 
 
-def tie(kinds: Sequence[Hashable], edges: Sequence[tuple[int, int, int, int]]) -> list[int]:
+def group_alike(kinds: Sequence[Hashable], edges: Sequence[tuple[int, int, int, int]]) -> list[int]:
     """A group number for each node. An edge is (node, its tensor, node, its tensor)."""
     groups = _numbered(kinds)
     near: list[list[tuple[int, int, int]]] = [[] for _ in kinds]

@@ -1,4 +1,4 @@
-"""The cost of a graph's choices, as tables on variables, and the solves that lower it."""
+"""The cost of a graph's strategies, as tables on variables, and the solves that lower it."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from shardprop.ir.graph import Graph, Op, Use
-from shardprop.resharding.resharder import Router
-from shardprop.search.candidates import Menu, Menus, Move
+from shardprop.resharding.resharder import Resharder
+from shardprop.search.candidates import Candidates, CostTables, Neighbourhood
 from shardprop.search.eliminate import Eliminator
-from shardprop.search.layers import tie
+from shardprop.search.layers import group_alike
 from shardprop.search.shardable import offers, small_constants
-from shardprop.strategies.table import Catalogue, Choice
+from shardprop.strategies.table import Strategy, StrategyTable
 from shardprop.sums.count import is_maskable
 from shardprop.sums.permit import refused_factors
 
-_TIED_FROM = 2500  # nodes; a smaller graph is quick to solve as it is
+_GROUPED_FROM = 2500  # nodes; a smaller graph is quick to solve as it is
 _LIKENESS = 1e-5  # the weight of a move that would be nice to avoid, but is never made
 
-State = list[Choice]  # by variable
+State = list[Strategy]  # by variable
 # Seconds for each byte: of a result as it is made, or of an operand if it has to be moved.
 Prices = Iterable[tuple[Use, float]]
 
@@ -39,26 +39,30 @@ class Edge(NamedTuple):
 
 class Problem:
     def __init__(
-        self, graph: Graph, catalogue: Catalogue, router: Router, propagated: Mapping[Op, Choice]
+        self,
+        graph: Graph,
+        table: StrategyTable,
+        resharder: Resharder,
+        propagated: Mapping[Op, Strategy],
     ) -> None:
-        settled = small_constants(graph, catalogue)
-        refused = refused_factors(graph, catalogue, router.cluster.hardware.platform, settled)
-        offered = offers(graph, catalogue, propagated, refused, settled)
-        links = [link for link in _links(graph) if _matters(link, offered, catalogue)]
+        settled = small_constants(graph, table)
+        refused = refused_factors(graph, table, resharder.cluster.hardware.platform, settled)
+        offered = offers(graph, table, propagated, refused, settled)
+        links = [link for link in _links(graph) if _matters(link, offered, table)]
         groups: Sequence[int] = range(len(graph.nodes))
-        if len(graph.nodes) >= _TIED_FROM:
+        if len(graph.nodes) >= _GROUPED_FROM:
             number = {op: index for index, op in enumerate(graph.nodes)}
-            kinds = [(catalogue.of[op], offered[op], _role(op)) for op in graph.nodes]
-            groups = tie(
+            kinds = [(table.of[op], offered[op], _role(op)) for op in graph.nodes]
+            groups = group_alike(
                 kinds, [(number[a.op], a.index, number[b.op], b.index) for a, b, _ in links]
             )
         self.variable = dict(zip(graph.nodes, groups))
         typical = dict(zip(groups, graph.nodes))  # one node of each variable
         ops = [typical[variable] for variable in range(len(typical))]
         self.offers = [offered[op] for op in ops]
-        self.unsharded: State = [catalogue.of[op].unsharded for op in ops]
+        self.unsharded: State = [table.of[op].unsharded for op in ops]
         self.propagated: State = [
-            propagated[op] if offered[op] else catalogue.of[op].unsharded for op in ops
+            propagated[op] if offered[op] else table.of[op].unsharded for op in ops
         ]
         self.trips = [0.0] * len(ops)
         for op in graph.nodes:
@@ -74,12 +78,12 @@ class Problem:
             if target.index < len(target.op.inputs):
                 self._edge_into[target] = edge
                 takes_sums = any(
-                    target.index in catalogue.of[target.op].factors[factor].partial
+                    target.index in table.of[target.op].factors[factor].partial
                     for factor, _ in offered[target.op]
                 )
                 if takes_sums and not is_maskable(graph, target):
                     self._unmaskable.add(edge)
-        self.menus = Menus(router, _thin_sizes(graph, router))
+        self.menus = CostTables(resharder, _thin_sizes(graph, resharder))
         scopes: list[tuple[int, ...]] = [(variable,) for variable in range(len(ops))]
         scopes += [tuple(dict.fromkeys(self._scope(edge))) for edge in self.weights]
         self._eliminator = Eliminator(scopes, [len(offer) + 1 for offer in self.offers])
@@ -87,7 +91,7 @@ class Problem:
         self._on_edges: dict[Edge, float] = {}
 
     def _scope(self, edge: Edge) -> tuple[int, ...]:
-        """The ends that have a choice. A node with none must not tie its neighbours together."""
+        """The ends that have a strategy. A node with none must not tie its neighbours together."""
         ends = edge.source, edge.target
         return tuple(end for end in ends if self.offers[end]) or ends[:1]
 
@@ -100,37 +104,37 @@ class Problem:
             elif use in self._edge_into:
                 self._on_edges[self._edge_into[use]] += price
 
-    def choices(self, state: State) -> dict[Op, Choice]:
+    def strategies(self, state: State) -> dict[Op, Strategy]:
         return {op: state[variable] for op, variable in self.variable.items()}
 
-    def around(self, state: State, move: Move) -> list[Menu]:
+    def around(self, state: State, move: Neighbourhood) -> list[Candidates]:
         around, only = self.menus.around, self.menus.of
         return [
             around(c, offer, move) if offer else only(c) for c, offer in zip(state, self.offers)
         ]
 
-    def among(self, states: Sequence[State]) -> list[Menu]:
-        return [self.menus.of(*dict.fromkeys(choices)) for choices in zip(*states)]
+    def among(self, states: Sequence[State]) -> list[Candidates]:
+        return [self.menus.of(*dict.fromkeys(strategies)) for strategies in zip(*states)]
 
-    def work(self, move: Move) -> int:
+    def work(self, move: Neighbourhood) -> int:
         """Roughly the table entries that a move would have to fill, without making its menus."""
         sizes = [(len(offer) + 1) ** len(move.axes) for offer in self.offers]
         pairs = sum(sizes[edge.source] * sizes[edge.target] for edge in self.weights)
         return pairs + sum(self._eliminator.work(sizes)) // 100
 
-    def solve(self, menus: Sequence[Menu]) -> tuple[State, float]:
-        """The cheapest state that takes a choice from each menu, and its cost."""
+    def solve(self, menus: Sequence[Candidates]) -> tuple[State, float]:
+        """The cheapest state that takes a strategy from each menu, and its cost."""
         tables, scopes = self.tables(menus)
-        values = self._eliminator.solve(tables, [len(menu.choices) for menu in menus])
+        values = self._eliminator.solve(tables, [len(menu.strategies) for menu in menus])
         if (cost := _total(tables, scopes, values)) == math.inf:  # HiGHS gave up, and rounded
             values = [menu.current for menu in menus]
             cost = _total(tables, scopes, values)
-        return [menu.choices[value] for menu, value in zip(menus, values)], cost
+        return [menu.strategies[value] for menu, value in zip(menus, values)], cost
 
     def cost(self, state: State) -> float:
         return math.fsum(table.item() for table in self.tables(self.among([state]))[0])
 
-    def savings(self, state: State, other: State) -> list[dict[int, Choice]]:
+    def savings(self, state: State, other: State) -> list[dict[int, Strategy]]:
         """The independent changes from one state toward another that save time, best first."""
         near: dict[int, list[int]] = {
             v: [] for v, pair in enumerate(zip(state, other)) if pair[0] is not pair[1]
@@ -151,7 +155,7 @@ class Problem:
             found.append((math.fsum(gains[member] for member in change), change))
         return [change for gain, change in sorted(found, key=lambda pair: -pair[0]) if gain > 0]
 
-    def tables(self, menus: Sequence[Menu]) -> tuple[list[np.ndarray], list[tuple[int, ...]]]:
+    def tables(self, menus: Sequence[Candidates]) -> tuple[list[np.ndarray], list[tuple[int, ...]]]:
         """The cost tables, and the one or two variables of each."""
         tables = [
             m.seconds if trips == 1 else m.seconds * trips for m, trips in zip(menus, self.trips)
@@ -208,11 +212,11 @@ def _links(graph: Graph) -> Iterator[tuple[Use, Use, float]]:
 
 
 def _matters(
-    link: tuple[Use, Use, float], offered: Mapping[Op, object], catalogue: Catalogue
+    link: tuple[Use, Use, float], offered: Mapping[Op, object], table: StrategyTable
 ) -> bool:
     """Not if the value is always replicated: every other layout is then a local slice away."""
     (op, index), _, _ = link
-    layout = catalogue.of[op].base[index]
+    layout = table.of[op].base[index]
     return bool(offered[op] or op.pins or any(layout.dims) or layout.partial)
 
 
@@ -221,12 +225,12 @@ def _role(op: Op) -> str:
     return re.sub(r"\d+", "", op.outputs[0].name) if op.outputs and op.outputs[0].name else ""
 
 
-def _thin_sizes(graph: Graph, router: Router) -> set[int]:
+def _thin_sizes(graph: Graph, resharder: Resharder) -> set[int]:
     """The sizes that the user has spread over more devices than they can fill."""
     return {
         size
         for op in graph.nodes
         for pin, value in zip(op.pins, op.tensors)
         for size, cuts in zip(value.shape, pin.layout.dims)
-        if size < router.sizes.count(cut.axis for cut in cuts)
+        if size < resharder.sizes.count(cut.axis for cut in cuts)
     }

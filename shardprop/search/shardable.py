@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 
 from shardprop.ir.graph import Graph, Op
 from shardprop.strategies.classes import Dim, DimClasses
-from shardprop.strategies.table import Catalogue, Choice, Choices
+from shardprop.strategies.table import Strategy, StrategySpace, StrategyTable
 
-Offer = tuple[tuple[int, int], ...]  # (factor, runs)
+Shardable = tuple[tuple[int, int], ...]  # (factor, runs)
 
 _SMALL_CONSTANT = 1 << 14  # elements
 _MOST_STRIDES = 2  # for one class of dimensions
@@ -16,27 +16,27 @@ _MOST_STRIDES = 2  # for one class of dimensions
 
 def offers(
     graph: Graph,
-    catalogue: Catalogue,
-    propagated: Mapping[Op, Choice],
+    table: StrategyTable,
+    propagated: Mapping[Op, Strategy],
     refused: Mapping[Op, tuple[int, ...]],
     settled: Collection[Op],
-) -> dict[Op, Offer]:
+) -> dict[Op, Shardable]:
     """A node with an empty offer keeps its pinned or replicated layout."""
-    strides = _strides(graph, catalogue, propagated)
-    found: dict[Op, Offer] = {}
-    plain: dict[tuple[Choices, tuple[int, ...]], Offer] = {}
+    strides = _strides(graph, table, propagated)
+    found: dict[Op, Shardable] = {}
+    plain: dict[tuple[StrategySpace, tuple[int, ...]], Shardable] = {}
     for op in graph.nodes:
-        choices = catalogue.of[op]
-        key = choices, refused[op]
+        space = table.of[op]
+        key = space, refused[op]
         if key not in plain:
-            plain[key] = tuple((i, 1) for i in range(len(choices.factors)) if i not in refused[op])
-        offer = () if op in settled or not choices.axes else plain[key]
+            plain[key] = tuple((i, 1) for i in range(len(space.factors)) if i not in refused[op])
+        offer = () if op in settled or not space.axes else plain[key]
         strided = tuple(each for each in strides.get(op, ()) if each[0] not in refused[op])
         found[op] = offer + strided if offer else ()
     return found
 
 
-def small_constants(graph: Graph, catalogue: Catalogue) -> set[Op]:
+def small_constants(graph: Graph, table: StrategyTable) -> set[Op]:
     """Operations that make small values from constants alone: every device can, at no cost."""
     found: set[Op] = set()
     for op in graph.nodes:
@@ -46,39 +46,39 @@ def small_constants(graph: Graph, catalogue: Catalogue) -> set[Op]:
             and not op.pins
             and all(v.producer is None or v.producer.op in found for v in op.inputs)
             and all(value.size <= _SMALL_CONSTANT for value in op.tensors)
-            and not catalogue.of[op].rule.flops
+            and not table.of[op].rule.flops
         ):
             found.add(op)
     return found
 
 
 def _strides(
-    graph: Graph, catalogue: Catalogue, propagated: Mapping[Op, Choice]
-) -> dict[Op, Offer]:
+    graph: Graph, table: StrategyTable, propagated: Mapping[Op, Strategy]
+) -> dict[Op, Shardable]:
     """Cuts in several runs, on every dimension tied to one that a split or a flattening cuts so."""
     seeds: dict[tuple[Dim, int], None] = {}
     for op in graph.nodes:
-        choices = catalogue.of[op]
+        space = table.of[op]
         if op.name in ("join", "reshape"):
             claimed = {claim.factor for claim in propagated[op].claims}
-            for index, factor in enumerate(choices.factors):
+            for index, factor in enumerate(space.factors):
                 if index in claimed or op.name == "join":
                     seeds |= {
                         ((op.tensors[t], d), runs): None for t, d, runs in factor.places if runs > 1
                     }
     if not seeds:
         return {}
-    classes, wanted = DimClasses(graph, catalogue), dict[Dim, dict[int, None]]()
+    classes, wanted = DimClasses(graph, table), dict[Dim, dict[int, None]]()
     for dim, runs in seeds:
         wanted.setdefault(classes.find(dim), {})[runs] = None
     sizes = {value.shape[dim] for value, dim in wanted}
-    found: dict[Op, Offer] = {}
+    found: dict[Op, Shardable] = {}
     for op in graph.nodes:
-        choices = catalogue.of[op]
-        for index, factor in enumerate(choices.factors):
+        space = table.of[op]
+        for index, factor in enumerate(space.factors):
             if factor.places and not (factor.ordered or factor.exchanges or factor.divides):
                 tensor, last, _ = factor.places[-1]
-                if choices.shapes[tensor][last] in sizes:
+                if space.shapes[tensor][last] in sizes:
                     counts = list(wanted.get(classes.find((op.tensors[tensor], last)), ()))
                     found[op] = found.get(op, ()) + tuple(
                         (index, n) for n in counts[:_MOST_STRIDES]

@@ -100,7 +100,7 @@ class Layout(NamedTuple):
     partial: Axes = ()  # sorted by name
 
     @staticmethod
-    def whole(rank: int) -> Layout:
+    def replicated(rank: int) -> Layout:
         return Layout(((),) * rank)
 
     @staticmethod
@@ -118,14 +118,14 @@ class Layout(NamedTuple):
         return all(n % sizes.count(axes_of(cuts)) == 0 for n, cuts in zip(shape, self.dims))
 
     def storable(self, shape: Shape, sizes: Sizes) -> Layout:
-        """The layout in which a plain array holds this: summed, and whole where it is uneven."""
+        """How a plain array holds this: summed, and replicated where it is uneven."""
         kept = zip(shape, self.dims)
         return Layout(tuple(c if n % sizes.count(axes_of(c)) == 0 else () for n, c in kept))
 
     def effective(self, shape: Shape, sizes: Sizes) -> Layout:
         """Without what changes nothing: axes of one device, and any axis of an empty value."""
         if 0 in shape:
-            return Layout.whole(len(shape))
+            return Layout.replicated(len(shape))
         dims = tuple(tuple(cut for cut in cuts if sizes[cut.axis] > 1) for cuts in self.dims)
         return Layout(dims, tuple(axis for axis in self.partial if sizes[axis] > 1))
 
@@ -152,7 +152,7 @@ class Pin(NamedTuple):
 
     @staticmethod
     def free(rank: int) -> Pin:
-        return Pin(Layout.whole(rank), tuple(range(rank)))
+        return Pin(Layout.replicated(rank), tuple(range(rank)))
 
     @staticmethod
     def parse(spec: PartitionSpec, shape: Shape, sizes: Sizes, where: str) -> Pin:

@@ -1,22 +1,22 @@
-"""Classes of dimensions: those that factors tie together, across a whole graph."""
+"""Classes of dimensions: those that factors shard together, across a whole graph."""
 
 from __future__ import annotations
 
 from shardprop.ir.graph import Graph, Op, Value
 from shardprop.rules.vocabulary import Factor
-from shardprop.strategies.table import Catalogue
+from shardprop.strategies.table import StrategyTable
 
 Dim = tuple[Value, int]
 
 
 class DimClasses:
-    """Joins the dimensions that an operation shards together without moving anything."""
+    """Joins the dimensions that an operation shards together without communicating."""
 
-    def __init__(self, graph: Graph, catalogue: Catalogue) -> None:
+    def __init__(self, graph: Graph, table: StrategyTable) -> None:
         self._parents: dict[Dim, Dim] = {}
         for op in graph.nodes:
             tensors = op.tensors
-            for factor in catalogue.of[op].rule.factors.values():
+            for factor in table.of[op].rule.factors.values():
                 if len(factor.places) > 1 and not factor.exchanges:
                     dims = [(tensors[t], d) for t, d, runs in factor.places if runs == 1]
                     dims = [dim for dim in dims if dim[0].producer]

@@ -7,24 +7,24 @@ from collections.abc import Callable, Iterable, Mapping
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import Graph, Op, Value
 from shardprop.sharding.layout import Cuts, Layout
-from shardprop.strategies.table import Catalogue, Choice, Choices, Claim, in_order
+from shardprop.strategies.table import Claim, Strategy, StrategySpace, StrategyTable, in_order
 
 _MOST_SWEEPS = 16  # each sweep carries a layout along any path that does not turn round
 
-# Whether an operation may run with this choice.
-Allowed = Callable[[Op, Choice], bool]
+# Whether an operation may run with this strategy.
+Allowed = Callable[[Op, Strategy], bool]
 
 
 def propagate(
     graph: Graph,
-    catalogue: Catalogue,
+    table: StrategyTable,
     given: Mapping[Value, Layout],
-    allowed: Allowed = lambda op, choice: True,
+    allowed: Allowed = lambda op, strategy: True,
     backward: bool = False,
-) -> dict[Op, Choice]:
-    """A choice for every node, from the `given` layouts and the graph's pins."""
+) -> dict[Op, Strategy]:
+    """A strategy for every node, from the `given` layouts and the graph's pins."""
     layouts = dict(given)
-    merges = [_Merge(op, catalogue.of[op], allowed) for op in graph.nodes]
+    merges = [_Merge(op, table.of[op], allowed) for op in graph.nodes]
     for sweep in range(_MOST_SWEEPS):
         changed = False
         for merge in reversed(merges) if backward else merges:
@@ -32,16 +32,16 @@ def propagate(
         if not changed and sweep:
             break
         backward = not backward
-    return {merge.op: merge.choice for merge in merges}
+    return {merge.op: merge.strategy for merge in merges}
 
 
 class _Merge:
     """One operation's claims so far. An axis, once claimed, is never offered again."""
 
-    __slots__ = ("allowed", "choice", "choices", "op", "owners", "seen", "spent")
+    __slots__ = ("allowed", "op", "owners", "seen", "space", "spent", "strategy")
 
-    def __init__(self, op: Op, choices: Choices, allowed: Allowed) -> None:
-        self.op, self.choices, self.allowed, self.choice = op, choices, allowed, choices.unsharded
+    def __init__(self, op: Op, space: StrategySpace, allowed: Allowed) -> None:
+        self.op, self.space, self.allowed, self.strategy = op, space, allowed, space.unsharded
         self.spent: set[str] = set()
         self.owners: dict[object, int] = {}  # the tensor that first claimed each factor
         self.seen: list[Layout | None] | None = None
@@ -60,7 +60,7 @@ class _Merge:
                         self._claim_dim(tensor, dim, cuts)
         self._claim_partials(known, backward)
         changed = False
-        for tensor, (value, mine) in enumerate(zip(tensors, self.choice.layouts)):
+        for tensor, (value, mine) in enumerate(zip(tensors, self.strategy.layouts)):
             if value.producer and mine != known[tensor] and (any(mine.dims) or mine.partial):
                 refined = _refine(known[tensor], mine, made_here=tensor >= len(op.inputs))
                 changed |= refined != known[tensor]
@@ -69,14 +69,14 @@ class _Merge:
         return changed
 
     def _try(self, claims: Iterable[Claim]) -> bool:
-        choice = self.choices.get(in_order((*self.choice.claims, *claims)))
-        if choice is None or not self.allowed(self.op, choice):
+        strategy = self.space.get(in_order((*self.strategy.claims, *claims)))
+        if strategy is None or not self.allowed(self.op, strategy):
             return False
-        self.choice = choice
+        self.strategy = strategy
         return True
 
     def _claim_dim(self, tensor: int, dim: int, cuts: Cuts) -> None:
-        factors = sorted(self.choices.at(tensor, dim), key=lambda found: found[1])
+        factors = sorted(self.space.at(tensor, dim), key=lambda found: found[1])
         owner = factors[0][0] if factors else (tensor, dim)
         if self.owners.get(owner, tensor) != tensor:
             return
@@ -89,7 +89,7 @@ class _Merge:
             if axis not in self.spent:
                 self.spent.add(axis)
                 self._claim_cut(tensor, dim, cuts[: index + 1], factors, (segment, runs * parts))
-            parts *= self.choices.sizes[axis]
+            parts *= self.space.sizes[axis]
 
     def _claim_cut(
         self,
@@ -100,16 +100,16 @@ class _Merge:
         runs: tuple[int, int],
     ) -> None:
         """Give the last cut's axis to a factor, if one then cuts the dimension just so."""
-        before = self.choice
+        before = self.strategy
         for count in dict.fromkeys(runs):
             for factor, outer in sorted(factors, key=lambda found: -found[1]):
                 if count % outer == 0 and self._try([Claim(factor, count // outer, cuts[-1].axis)]):
                     if self._holds(tensor, dim, cuts):
                         return
-                    self.choice = before
+                    self.strategy = before
 
     def _holds(self, tensor: int, dim: int, cuts: Cuts) -> bool:
-        return self.choice.layouts[tensor].dims[dim][: len(cuts)] == cuts
+        return self.strategy.layouts[tensor].dims[dim][: len(cuts)] == cuts
 
     def _claim_partials(self, known: list[Layout | None], backward: bool) -> None:
         """Keep a sum partial where the operation is linear in it; otherwise it is reduced first."""
@@ -118,7 +118,7 @@ class _Merge:
             if not layout or not layout.partial or (tensor >= len(inputs)) != backward:
                 continue
             for axis in layout.partial:
-                for index, factor in enumerate(self.choices.factors):
+                for index, factor in enumerate(self.space.factors):
                     operands = [t for t in factor.partial if t < len(inputs)]
                     ready = backward or all(
                         is_zero(inputs[t])
@@ -137,7 +137,7 @@ class _Merge:
 
 def _refine(known: Layout | None, offered: Layout, made_here: bool) -> Layout:
     """Replicated yields to sharded. Only its producer can make a value partial."""
-    known = known or Layout.whole(len(offered.dims))
+    known = known or Layout.replicated(len(offered.dims))
     used = {*known.cut_axes, *known.partial}
     dims = tuple(
         new if new[: len(old)] == old and used.isdisjoint(c.axis for c in new[len(old) :]) else old

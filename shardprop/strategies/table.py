@@ -49,29 +49,29 @@ class Effort(NamedTuple):
     sends: list[Send]
 
 
-class Choice:
+class Strategy:
     """One way to run an operation: its claims, and the layouts that follow for its tensors."""
 
-    def __init__(self, among: Choices, claims: Claims, layouts: tuple[Layout, ...]) -> None:
-        self.among, self.claims, self.layouts = among, claims, layouts
+    def __init__(self, space: StrategySpace, claims: Claims, layouts: tuple[Layout, ...]) -> None:
+        self.space, self.claims, self.layouts = space, claims, layouts
 
     def shard(self, op: Op) -> Shard:
         assigned: dict[Label, Axes] = {}
         for factor, _, axis in self.claims:
-            label = self.among.labels[factor]
+            label = self.space.labels[factor]
             assigned[label] = (*assigned.get(label, ()), axis)
-        return Shard(op, self.layouts, assigned, self.among.sizes)
+        return Shard(op, self.layouts, assigned, self.space.sizes)
 
     @cached_property
     def typical(self) -> Shard:
-        """The shard of any operation with this choice, for what depends only on shapes."""
-        return self.shard(self.among.op)
+        """The shard of any operation with this strategy, for what depends only on shapes."""
+        return self.shard(self.space.op)
 
     @cached_property
     def summing(self) -> list[Factor]:
         """The sharded factors that make results partial."""
         claimed = dict.fromkeys(claim.factor for claim in self.claims)
-        return [self.among.factors[index] for index in claimed if self.among.factors[index].partial]
+        return [self.space.factors[index] for index in claimed if self.space.factors[index].partial]
 
     @cached_property
     def bytes(self) -> list[int]:
@@ -79,7 +79,7 @@ class Choice:
 
     @cached_property
     def effort(self) -> Effort:
-        rule, shard, count = self.among.rule, self.typical, len(self.among.op.inputs)
+        rule, shard, count = self.space.rule, self.typical, len(self.space.op.inputs)
         reads, writes = _TRAFFIC[rule.work]
         first = rule.work is Work.IN_PLACE  # that operand is hardly read
         traffic = reads * sum(self.bytes[first:count]) + writes * sum(self.bytes[count:])
@@ -87,14 +87,14 @@ class Choice:
         return Effort(flops, traffic * rule.effort, rule.sends(shard) if rule.sends else [])
 
 
-class Choices:
-    """The choices of every operation with the same primitive, parameters and types as `op`."""
+class StrategySpace:
+    """The space of every operation with the same primitive, parameters and types as `op`."""
 
     def __init__(self, op: Op, sizes: Sizes) -> None:
         found = rule_for(op)
         self.op, self.sizes, self.rule, self.ruled = op, sizes, found or Rule(), found is not None
         self.shapes = [value.shape for value in op.tensors]
-        self.base = [Layout.whole(len(shape)) for shape in self.shapes]
+        self.base = [Layout.replicated(len(shape)) for shape in self.shapes]
         factors = dict(self.rule.factors)
         for tensor, pin in enumerate(op.tensor_pins):
             self.base[tensor] = pin.layout.effective(self.shapes[tensor], sizes)
@@ -106,18 +106,18 @@ class Choices:
         self.axes = [axis for axis, size in sizes.items() if size > 1 and axis not in pinned]
         # What leaves the manual regions is an ordinary JAX array.
         self._storable = op.outside or op.params.get("role") == "boundary"
-        self._made: dict[Claims, Choice | None] = {}
-        self.unsharded = self._made[()] = Choice(self, (), tuple(self.base))
+        self._made: dict[Claims, Strategy | None] = {}
+        self.unsharded = self._made[()] = Strategy(self, (), tuple(self.base))
 
-    def get(self, claims: Claims) -> Choice | None:
-        """The choice with these claims, or None if the operation cannot run that way."""
+    def get(self, claims: Claims) -> Strategy | None:
+        """The strategy with these claims, or None if the operation cannot run that way."""
         if claims not in self._made:
             layouts = self._layouts(claims) if self._fits(claims) else None
-            self._made[claims] = None if layouts is None else Choice(self, claims, layouts)
+            self._made[claims] = None if layouts is None else Strategy(self, claims, layouts)
         return self._made[claims]
 
-    def holding(self, layout: Layout) -> Choice | None:
-        """A port's choice with this layout."""
+    def holding(self, layout: Layout) -> Strategy | None:
+        """A port's strategy with this layout."""
         claims = [
             Claim(factor, 1, cut.axis)
             for dim, cuts in enumerate(layout.dims)
@@ -180,18 +180,18 @@ class Choices:
         return tuple(cuts)
 
 
-class Catalogue:
-    """Each operation's `Choices`, made once for all that are alike."""
+class StrategyTable:
+    """Each operation's `StrategySpace`, made once for all that are alike."""
 
     def __init__(self, ops: list[Op], sizes: Sizes) -> None:
         self.sizes = sizes
-        made: dict[object, Choices] = {}
-        self.of: dict[Op, Choices] = {}
+        made: dict[object, StrategySpace] = {}
+        self.of: dict[Op, StrategySpace] = {}
         for op in ops:
             key = _signature(op)
-            if (choices := made.get(key)) is None:
-                choices = made[key] = Choices(op, sizes)
-            self.of[op] = choices
+            if (space := made.get(key)) is None:
+                space = made[key] = StrategySpace(op, sizes)
+            self.of[op] = space
 
 
 def _signature(op: Op) -> tuple[object, ...]:

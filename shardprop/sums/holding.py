@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardprop.ir.graph import Graph, Op, Value
-from shardprop.strategies.table import Choice
+from shardprop.strategies.table import Strategy
 from shardprop.sums.count import Count, is_float
 
 
@@ -23,8 +23,8 @@ class Holding(NamedTuple):
     read: set[Value]
 
 
-def holding(graph: Graph, chosen: Mapping[Op, Choice], platform: str) -> Holding:
-    factors = {op: choice.summing for op, choice in chosen.items() if choice.summing}
+def holding(graph: Graph, chosen: Mapping[Op, Strategy], platform: str) -> Holding:
+    factors = {op: strategy.summing for op, strategy in chosen.items() if strategy.summing}
     sums = Count(graph, factors, platform, final=True).run().sums
     floats = {value: found for value, found in sums.items() if is_float(value)}
     return Holding(

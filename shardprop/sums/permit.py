@@ -7,7 +7,7 @@ from collections.abc import Collection
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import Graph, Op
 from shardprop.rules.vocabulary import Factor, Terms
-from shardprop.strategies.table import Catalogue, Choices
+from shardprop.strategies.table import StrategySpace, StrategyTable
 from shardprop.sums.count import (
     Count,
     Factors,
@@ -20,27 +20,27 @@ from shardprop.sums.count import (
 
 
 def refused_factors(
-    graph: Graph, catalogue: Catalogue, platform: str, replicated: Collection[Op]
+    graph: Graph, table: StrategyTable, platform: str, replicated: Collection[Op]
 ) -> dict[Op, tuple[int, ...]]:
     """The indices of the factors that each node must not shard, because they need a partial
     operand that cannot be one, or would put a sum off unsafely. `replicated` nodes shard none."""
-    kinds = dict.fromkeys(catalogue.of.values())
-    summing = {choices: [f for f in choices.factors if f.partial] for choices in kinds}
+    kinds = dict.fromkeys(table.of.values())
+    summing = {space: [f for f in space.factors if f.partial] for space in kinds}
     holders = set(graph.holders.values())
     factors = {
         op: found
         for op in graph.nodes
-        if (found := summing[catalogue.of[op]]) and op not in replicated and op not in holders
+        if (found := summing[table.of[op]]) and op not in replicated and op not in holders
     }
     count = Count(graph, _worthwhile(graph, factors), platform, final=False).run()
     for value, holder in graph.holders.items():
         if value in count.sums:
-            count.safe[holder] = summing[catalogue.of[holder]]
-    return {op: _others(catalogue.of[op], count.safe.get(op, ())) for op in graph.nodes}
+            count.safe[holder] = summing[table.of[holder]]
+    return {op: _others(table.of[op], count.safe.get(op, ())) for op in graph.nodes}
 
 
-def _others(choices: Choices, safe: Collection[Factor]) -> tuple[int, ...]:
-    return tuple([i for i, f in enumerate(choices.factors) if f.partial and f not in safe])
+def _others(space: StrategySpace, safe: Collection[Factor]) -> tuple[int, ...]:
+    return tuple([i for i, f in enumerate(space.factors) if f.partial and f not in safe])
 
 
 def _worthwhile(graph: Graph, factors: Factors) -> Factors:

@@ -1,4 +1,4 @@
-"""Tensors that lie on a mesh in any layout, and moving them between layouts."""
+"""Tensors that lie on a mesh in any layout, and resharding them between layouts."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from shardprop.errors import ShardingError
 from shardprop.hardware.cluster import Cluster
 from shardprop.hardware.presets import hardware_for
-from shardprop.resharding.resharder import Router, Step
+from shardprop.resharding.resharder import Resharder, Step
 from shardprop.resharding.run import run_step
 from shardprop.sharding.layout import Axes, Shape
 from shardprop.sharding.mesh import AnyMesh, layout_on, same_devices
@@ -104,13 +104,13 @@ class ReshardStep(NamedTuple):
 
 
 def reshard(x: Any, spec: TensorSpec) -> DistTensor:
-    """Move an array or a `DistTensor` to any layout on any mesh, on the devices."""
+    """Reshard an array or a `DistTensor` to any layout on any mesh, on the devices."""
     if isinstance(x, DistTensor):
         x, source = x.data(), x.spec
     else:
         x, source = x if isinstance(x, Array) else np.asarray(x), None
-    move, target = _mover(source, getattr(x, "sharding", None), x.shape, x.dtype, spec)
-    return DistTensor.tree_unflatten(target, (move(x),))
+    run, target = _reshard_function(source, getattr(x, "sharding", None), x.shape, x.dtype, spec)
+    return DistTensor.tree_unflatten(target, (run(x),))
 
 
 def reshard_steps(source: TensorSpec, target: TensorSpec) -> list[ReshardStep]:
@@ -126,7 +126,7 @@ def reshard_steps(source: TensorSpec, target: TensorSpec) -> list[ReshardStep]:
             *reshard_steps(landing, target),
         ]
     found = []
-    for step in route(source, target):
+    for step in steps_between(source, target):
         sends = step.sends(source.shape, source.dtype.itemsize, source.sizes)
         found.append(ReshardStep(step.kind, step.axes, sum(send.wire_bytes for send in sends)))
     return found
@@ -156,18 +156,18 @@ def _storable(spec: TensorSpec) -> TensorSpec:
 
 
 @lru_cache(maxsize=64)
-def _router(mesh: AnyMesh) -> Router:
-    return Router(Cluster.of(mesh, hardware_for(mesh, None)))
+def _resharder(mesh: AnyMesh) -> Resharder:
+    return Resharder(Cluster.of(mesh, hardware_for(mesh, None)))
 
 
-def route(source: TensorSpec, target: TensorSpec) -> tuple[Step, ...]:
+def steps_between(source: TensorSpec, target: TensorSpec) -> tuple[Step, ...]:
     ends = (spec.layout.effective(spec.shape, spec.sizes) for spec in (source, target))
-    # Priced as if large, so that a small tensor takes the same route, which sends the least.
-    return _router(target.mesh).route(source.shape, 1e12, *ends) if all(source.shape) else ()
+    # Priced as if large, so that a small tensor takes the same steps, which send the least.
+    return _resharder(target.mesh).steps(source.shape, 1e12, *ends) if all(source.shape) else ()
 
 
 @lru_cache(maxsize=1024)
-def _mover(
+def _reshard_function(
     source: TensorSpec | None, sharding: Any, shape: Shape, dtype: Any, target: TensorSpec
 ) -> tuple[Callable[[Any], Array], TensorSpec]:
     """A function from the source's storage to the target's, and the target in its dtype."""
@@ -197,12 +197,12 @@ def _on_one_mesh(source: TensorSpec, target: TensorSpec, held: Any) -> Callable[
 
     def local(x: Array) -> Array:
         x = unstore(x, source.layout)
-        for step in route(source, target):
+        for step in steps_between(source, target):
             x = run_step(step, shape, sizes, x)
         return store(x, target.layout)
 
     specs: dict[str, Any] = {"in_specs": before.spec, "out_specs": after.spec, "check_vma": False}
-    moved = jax.jit(jax.shard_map(local, mesh=target.mesh, **specs), out_shardings=after)
+    run = jax.jit(jax.shard_map(local, mesh=target.mesh, **specs), out_shardings=after)
     if held is not None and getattr(held, "mesh", None) == target.mesh:
-        return moved
-    return lambda x: moved(jax.device_put(x, NamedSharding(target.mesh, before.spec)))
+        return run
+    return lambda x: run(jax.device_put(x, NamedSharding(target.mesh, before.spec)))

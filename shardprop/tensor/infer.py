@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from shardprop.errors import ShardingError
-from shardprop.frontend.build import End, build_graph
+from shardprop.frontend.build import ArgumentSpec, build_graph
 from shardprop.frontend.trace import trace
 from shardprop.ir.graph import Graph, Op, Value
 from shardprop.rules.registry import RULES
@@ -16,7 +16,7 @@ from shardprop.sharding.layout import Layout, is_plain
 from shardprop.sharding.mesh import same_devices, with_auto_axes
 from shardprop.strategies.classes import Dim, DimClasses
 from shardprop.strategies.propagate import Allowed, propagate
-from shardprop.strategies.table import Catalogue, Choice
+from shardprop.strategies.table import Strategy, StrategyTable
 from shardprop.tensor.spec import TensorSpec
 
 Specs = list[TensorSpec]
@@ -54,24 +54,31 @@ def _infer(
             f"The function's results have the shapes {shapes}, but out_specs is {outputs}."
         )
     graph = build_graph(
-        closed, sizes, "cpu", RULES, [End()] * len(inputs), [End()] * len(shapes), {}, {}
+        closed,
+        sizes,
+        "cpu",
+        RULES,
+        [ArgumentSpec()] * len(inputs),
+        [ArgumentSpec()] * len(shapes),
+        {},
+        {},
     )
     for end in graph.arguments + graph.results:
         end.params["role"] = "kept"  # these need not be storable as plain arrays
-    catalogue = Catalogue(graph.nodes, sizes)
+    table = StrategyTable(graph.nodes, sizes)
     operands = [end.outputs[0] for end in graph.arguments]
     results = [end.inputs[0] for end in graph.results]
     pairs = zip(operands, inputs) if outputs is None else zip(results, outputs)
     given = {
         value: spec.layout.effective(spec.shape, sizes) for value, spec in reversed(list(pairs))
     }
-    chosen = propagate(
-        graph, catalogue, given, _runs_locally(graph, catalogue), outputs is not None
-    )
+    chosen = propagate(graph, table, given, _runs_locally(graph, table), outputs is not None)
 
     def made(value: Value) -> Layout:
         maker = value.producer
-        return chosen[maker.op].layouts[maker.index] if maker else Layout.whole(len(value.shape))
+        return (
+            chosen[maker.op].layouts[maker.index] if maker else Layout.replicated(len(value.shape))
+        )
 
     def needed(value: Value) -> Layout:
         readers = [use for use in graph.uses.get(value, ()) if use.op not in graph.results]
@@ -86,11 +93,11 @@ def _infer(
     return [spec(value, needed(value)) for value in operands], produced
 
 
-def _runs_locally(graph: Graph, catalogue: Catalogue) -> Allowed:
-    """A dimension that any reader must have whole stays whole wherever it is carried to."""
-    classes, blocked = DimClasses(graph, catalogue), set[Dim]()
+def _runs_locally(graph: Graph, table: StrategyTable) -> Allowed:
+    """A dimension that any reader must have unsharded stays unsharded wherever it is carried to."""
+    classes, blocked = DimClasses(graph, table), set[Dim]()
     for op in graph.nodes:
-        factors = catalogue.of[op].rule.factors.values()
+        factors = table.of[op].rule.factors.values()
         local = {
             place[:2]
             for factor in factors
@@ -101,9 +108,11 @@ def _runs_locally(graph: Graph, catalogue: Catalogue) -> Allowed:
             whole = (d for d in range(len(value.shape)) if (tensor, d) not in local)
             blocked.update(classes.find((value, dim)) for dim in whole if value.producer)
 
-    def allowed(op: Op, choice: Choice) -> bool:
-        factors = [choice.among.factors[claim.factor] for claim in choice.claims]
-        return all(is_plain(cuts) for layout in choice.layouts for cuts in layout.dims) and not any(
+    def allowed(op: Op, strategy: Strategy) -> bool:
+        factors = [strategy.space.factors[claim.factor] for claim in strategy.claims]
+        return all(
+            is_plain(cuts) for layout in strategy.layouts for cuts in layout.dims
+        ) and not any(
             factor.exchanges or not blocked.isdisjoint(classes.of(op, factor)) for factor in factors
         )
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from shardprop.errors import ShardingError
-from shardprop.frontend.build import End, build_graph
+from shardprop.frontend.build import ArgumentSpec, build_graph
 from shardprop.frontend.trace import trace
 from shardprop.hardware.cluster import Cluster
 from shardprop.hardware.presets import hardware_for
@@ -21,7 +21,7 @@ from shardprop.ir.graph import Op
 from shardprop.ir.jaxprs import equations
 from shardprop.lower.emit import Emitter
 from shardprop.resharding import arrays
-from shardprop.resharding.resharder import Router
+from shardprop.resharding.resharder import Resharder
 from shardprop.rules import linalg
 from shardprop.rules.registry import RULES
 from shardprop.rules.vocabulary import Terms
@@ -29,7 +29,7 @@ from shardprop.schedule.build import Task, schedule
 from shardprop.search.candidates import placements
 from shardprop.sharding.layout import Layout, axes_of, positions
 from shardprop.sharding.mesh import AnyMesh, cpu_mesh, with_auto_axes
-from shardprop.strategies.table import Catalogue, Choice, Choices
+from shardprop.strategies.table import Strategy, StrategySpace, StrategyTable
 from shardprop.sums.count import is_float, partial_operands
 from shardprop.testing.matches import assert_matches
 from shardprop.units import short_dtype
@@ -62,25 +62,23 @@ def check_rule(
     mesh = with_auto_axes(mesh or cpu_mesh(x=2, y=2))
     cluster = Cluster.of(mesh, hardware_for(mesh, None))
     closed, _ = trace(fn, args, mesh.abstract_mesh)
-    ends = [End()] * len(closed.in_avals), [End()] * len(closed.out_avals)
+    ends = [ArgumentSpec()] * len(closed.in_avals), [ArgumentSpec()] * len(closed.out_avals)
     graph = build_graph(closed, cluster.sizes, cluster.hardware.platform, RULES, *ends, {}, {})
-    catalogue, router = Catalogue(graph.nodes, cluster.sizes), Router(cluster)
-    if unruled := sorted({op.name for op in graph.nodes if not catalogue.of[op].ruled}):
+    table, resharder = StrategyTable(graph.nodes, cluster.sizes), Resharder(cluster)
+    if unruled := sorted({op.name for op in graph.nodes if not table.of[op].ruled}):
         raise ShardingError(
             f"{unruled} have no rule to check. Add one with sp.register_rule or sp.local."
         )
-    whole = {op: catalogue.of[op].unsharded for op in graph.nodes}
+    whole = {op: table.of[op].unsharded for op in graph.nodes}
     typical = {
-        catalogue.of[op]: op
-        for op in graph.nodes
-        if op.params.get("role") not in ("boundary", "kept")
+        table.of[op]: op for op in graph.nodes if op.params.get("role") not in ("boundary", "kept")
     }
-    trials = [dict[Op, Choice]()] + [
-        {op: choice} for choices, op in typical.items() for choice in _every_choice(choices)
+    trials = [dict[Op, Strategy]()] + [
+        {op: strategy} for space, op in typical.items() for strategy in _every_strategy(space)
     ]
 
-    def compiled(batch: Sequence[dict[Op, Choice]]) -> Any:
-        programs = [schedule(graph, whole | trial, router, lambda *_: False) for trial in batch]
+    def compiled(batch: Sequence[dict[Op, Strategy]]) -> Any:
+        programs = [schedule(graph, whole | trial, resharder, lambda *_: False) for trial in batch]
 
         def each(*xs: Any) -> Any:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -94,7 +92,7 @@ def check_rule(
     everywhere, one_device = jax.NamedSharding(mesh, jax.P()), jax.jit(fn)
     samples = _samples(one_device, args, closed)
     wanted = {name: jax.tree.leaves(one_device(*sample)) for name, sample in samples.items()}
-    moves = all(_only_moves(op, catalogue.of[op]) for op in graph.nodes)
+    moves = all(_only_moves(op, table.of[op]) for op in graph.nodes)
     for start in range(0, len(trials), _BATCH):
         batch = trials[start : start + _BATCH]
         run = compiled(batch)
@@ -148,28 +146,28 @@ def _count_not_finite(results: Any) -> int:
     return sum(int((~np.isfinite(x)).sum()) for x in floats)
 
 
-def _only_moves(op: Op, choices: Choices) -> bool:
+def _only_moves(op: Op, space: StrategySpace) -> bool:
     """Whether it computes no floats."""
     applies = op.params.get("update_jaxpr") is not None
     return (
         not any(map(is_float, op.outputs))
-        or any(factor.terms is Terms.MOVED for factor in choices.rule.factors.values())
+        or any(factor.terms is Terms.MOVED for factor in space.rule.factors.values())
         or (op.name in _SELECTING and not applies)
     )
 
 
-def _every_choice(choices: Choices) -> Iterator[Choice]:
-    offer = tuple(itertools.product(range(len(choices.factors)), [1]))
-    strided = tuple((index, 2) for index, factor in enumerate(choices.factors) if factor.places)
+def _every_strategy(space: StrategySpace) -> Iterator[Strategy]:
+    offer = tuple(itertools.product(range(len(space.factors)), [1]))
+    strided = tuple((index, 2) for index, factor in enumerate(space.factors) if factor.places)
     found = [
-        *placements(choices, (), offer, choices.axes),
-        *placements(choices, (), strided, choices.axes[:1]),
+        *placements(space, (), offer, space.axes),
+        *placements(space, (), strided, space.axes[:1]),
     ]
-    return filter(None, map(choices.get, dict.fromkeys(filter(None, found))))
+    return filter(None, map(space.get, dict.fromkeys(filter(None, found))))
 
 
-def _describe(op: Op, choice: Choice) -> str:
-    types = [l.show(v.shape, short_dtype(v.dtype)) for v, l in zip(op.tensors, choice.layouts)]
+def _describe(op: Op, strategy: Strategy) -> str:
+    types = [l.show(v.shape, short_dtype(v.dtype)) for v, l in zip(op.tensors, strategy.layouts)]
     return (
         f"{op.name}({', '.join(types[: len(op.inputs)])}) -> {', '.join(types[len(op.inputs) :])}"
     )
