@@ -1,28 +1,66 @@
-"""Every difference between the supported JAX versions, and every private JAX name in use."""
+"""Every use of JAX's internals, and every difference between the supported JAX versions.
+
+JAX may move any name here in any release. Each is therefore looked up with the feature that needs
+it, and a missing one raises only when that feature is used.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import pkgutil
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
-from jax._src import checkify, config, core, distributed, effects, hashable_array, util
-from jax._src.interpreters import batching, mlir, partial_eval
-from jax._src.lib import _jax
-from jax._src.random import core as random_core
+import jax
 
-# The configuration on which a trace depends, as a hashable value.
-trace_context = config.trace_context
-# Whether no transformation, such as `jit` or `grad`, is tracing the caller.
-is_eager = core.trace_state_clean
-# How an FFI call holds an attribute that is an array.
-HashableArray = hashable_array.HashableArray
-is_jax_type = core.valid_jaxtype
-# A context in which 64-bit types can be asked for by name. Defaults stay as the user set them.
-allow_64_bits = functools.partial(config.explicit_x64_dtypes, "allow")
-# Has `jax.clear_caches` call an object's `cache_clear`.
-register_cache = util.register_cache
+from shardprop.errors import ShardingError
+from shardprop.version import VERSION
+
+
+class _Missing:
+    """Stands in for a name that JAX no longer has."""
+
+    def __init__(self, path: str, feature: str) -> None:
+        self._message = (
+            f"{feature} needs {path.replace(':', '.')}, which JAX {jax.__version__} does not have. "
+            f"Upgrade shardprop from {VERSION}, or install an earlier JAX."
+        )
+
+    def _fail(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ShardingError(self._message)
+
+    __call__ = __instancecheck__ = __getitem__ = __setitem__ = _fail
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):  # tools probe modules' members for these
+            raise AttributeError(name)
+        self._fail()
+
+
+def _find(path: str, feature: str) -> Any:
+    """What JAX has at `module:name`."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return _Missing(path, feature)
+
+
+# Reading jaxprs, which all planning does.
+
+_PLANNING = "Planning"
+ClosedJaxpr = _find("jax.extend.core:ClosedJaxpr", _PLANNING)
+DebugInfo = _find("jax.extend.core:DebugInfo", _PLANNING)
+Jaxpr = _find("jax.extend.core:Jaxpr", _PLANNING)
+Literal = _find("jax.extend.core:Literal", _PLANNING)
+Primitive = _find("jax.extend.core:Primitive", _PLANNING)
+ShapedArray = _find("jax.core:ShapedArray", _PLANNING)
+Tracer = _find("jax.core:Tracer", _PLANNING)
+jaxpr_as_fun = _find("jax.extend.core:jaxpr_as_fun", _PLANNING)
+jaxprs_in_params = _find("jax.extend.core:jaxprs_in_params", _PLANNING)
+source_info = _find("jax.extend.source_info_util", _PLANNING)
+_dce_jaxpr = _find("jax._src.interpreters.partial_eval:dce_jaxpr", _PLANNING)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
@@ -33,18 +71,7 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
 def without_dead_code(closed: Any) -> tuple[Any, list[Any]]:
     jaxpr, consts = open_jaxpr(closed)
     keep = [True] * len(jaxpr.outvars)
-    return partial_eval.dce_jaxpr(jaxpr, keep, instantiate=True)[0], consts
-
-
-def constants_as_operands(closed: Any) -> tuple[Any, list[Any]]:
-    """A jaxpr that takes its former constants first, and those constants."""
-    jaxpr, consts = open_jaxpr(closed)
-    return partial_eval.close_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr)), consts
-
-
-def batched(closed: Any, axis: Any, dims: Any) -> tuple[Any, Any]:
-    """A jaxpr under `vmap`, and the mapped dimension of each result: None if it has none."""
-    return batching.batch_jaxpr2(closed, axis, tuple(dims))
+    return _dce_jaxpr(jaxpr, keep, instantiate=True)[0], consts
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
@@ -55,39 +82,153 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return params["num_consts"], params["num_carry"]
 
 
-def lowering_function(primitive: Any, platform: str) -> Callable[..., Any] | None:
-    """The JAX function that a primitive lowers to, if it was registered with `mlir.lower_fun`."""
-    entry = mlir._platform_specific_lowerings.get(platform, {}).get(primitive)
-    entry = entry or mlir._lowerings.get(primitive)
-    if entry and getattr(entry.rule, "__qualname__", "").startswith("lower_fun."):
-        return inspect.getclosurevars(entry.rule).nonlocals["fun"]
-    return None
+def bind(primitive: Any, operands: Any, params: Mapping[str, Any]) -> Any:
+    """Apply a primitive with an equation's parameters, less the shardings that it asks for. Those
+    speak of the mesh as the equation's own trace saw it."""
+    params = dict(params)
+    if primitive.name != "sharding_constraint":
+        for key in "sharding", "out_sharding":
+            if key in params:
+                params[key] = None
+    return primitive.bind(*operands, **primitive.get_bind_params(params))
 
 
 def is_partitionable(eqn: Any) -> bool:
     """Whether threefry counts by position in this equation, so that shards can draw alone."""
     with eqn.ctx.manager:
-        return bool(config.threefry_partitionable.value)
+        return bool(jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
 
 
-def gamma_sample(key: Any, shape_parameter: Any, log_space: bool) -> Any:
-    """One draw from one key. The primitive itself always splits its key first."""
-    return random_core._gamma_one(key, shape_parameter, log_space=log_space)
+# Calls.
+
+# The configuration on which a trace depends, as a hashable value.
+trace_context = _find("jax._src.config:trace_context", "sp.jit")
+# Whether no transformation, such as `jit` or `grad`, is tracing the caller.
+is_eager = _find("jax._src.core:trace_state_clean", "sp.jit")
+is_jax_type = _find("jax._src.core:valid_jaxtype", "Naming an argument that is not an array")
+_register_cache = _find("jax._src.util:register_cache", "Forgetting plans on jax.clear_caches()")
+
+
+def clear_with_jax_caches(cache: Any) -> None:
+    """Have `jax.clear_caches` call an object's `cache_clear`."""
+    try:
+        _register_cache(cache, "shardprop")
+    except ShardingError as missing:  # there is no later moment at which to say so
+        warnings.warn(str(missing), stacklevel=1)
+
+
+# Particular operations.
+
+get_p = _find("jax.extend.core.primitives:get_p", "Reading rows of a Ref")
+_HashableArray = _find("jax._src.hashable_array:HashableArray", "An FFI call with array attributes")
+_NamedAxisEffect = _find("jax._src.core:NamedAxisEffect", "Planning a function with effects")
+_gamma_one = _find("jax._src.random.core:_gamma_one", "jax.random.gamma under sp.jit")
+_x64_dtypes = _find("jax._src.config:explicit_x64_dtypes", "Adding float32 across devices")
+
+_UNRULED = "Planning a primitive that has no rule"
+_lowerings = _find("jax._src.interpreters.mlir:_lowerings", _UNRULED)
+_platform_lowerings = _find("jax._src.interpreters.mlir:_platform_specific_lowerings", _UNRULED)
+
+
+def is_array_attribute(thing: Any) -> bool:
+    """Whether this is how an FFI call holds an array, which is then its `val`."""
+    return hasattr(thing, "val") and isinstance(thing, _HashableArray)
 
 
 def observable_effects(holder: Any) -> frozenset[Any]:
     """The effects of an equation or a jaxpr, less the mere use of a named axis."""
-    return frozenset(e for e in holder.effects if not isinstance(e, core.NamedAxisEffect))
+    return frozenset(e for e in holder.effects if not isinstance(e, _NamedAxisEffect))
+
+
+def gamma_sample(key: Any, shape_parameter: Any, log_space: bool) -> Any:
+    """One draw from one key. The primitive itself always splits its key first."""
+    return _gamma_one(key, shape_parameter, log_space=log_space)
+
+
+def allow_64_bits() -> Any:
+    """A context in which 64-bit types can be asked for by name. Defaults stay as they are."""
+    return _x64_dtypes("allow")
+
+
+def lowering_function(primitive: Any, platform: str) -> Callable[..., Any] | None:
+    """The JAX function that a primitive lowers to, if it was registered with `mlir.lower_fun`."""
+    entry = _platform_lowerings.get(platform, {}).get(primitive) or _lowerings.get(primitive)
+    if entry and getattr(entry.rule, "__qualname__", "").startswith("lower_fun."):
+        return inspect.getclosurevars(entry.rule).nonlocals["fun"]
+    return None
+
+
+# Our own primitives.
+
+_PRIMITIVES = "sp.local, or sp.jit under another transformation,"
+Zero = _find("jax.interpreters.ad:Zero", _PRIMITIVES)
+instantiate_zeros = _find("jax.interpreters.ad:instantiate_zeros", _PRIMITIVES)
+is_undefined_primal = _find("jax.interpreters.ad:is_undefined_primal", _PRIMITIVES)
+_jvps = _find("jax.interpreters.ad:primitive_jvps", _PRIMITIVES)
+_transposes = _find("jax.interpreters.ad:primitive_transposes", _PRIMITIVES)
+_batchers = _find("jax.interpreters.batching:fancy_primitive_batchers", _PRIMITIVES)
+_lower_fun = _find("jax.interpreters.mlir:lower_fun", _PRIMITIVES)
+_register_lowering = _find("jax.interpreters.mlir:register_lowering", _PRIMITIVES)
+
+
+def apply_jaxpr(*operands: Any, jaxpr: Any, **_: Any) -> Any:
+    return jaxpr_as_fun(jaxpr)(*operands)
+
+
+def call_primitive(
+    name: str,
+    *,
+    lower: Callable[..., Any],
+    jvp: Callable[..., Any],
+    transpose: Callable[..., Any],
+    batch: Callable[..., Any],
+) -> Any:
+    """A new primitive that computes its `jaxpr` parameter. `lower` is a JAX function."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(apply_jaxpr)
+    primitive.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
+    _register_lowering(primitive, _lower_fun(lower, multiple_results=True))
+    _jvps[primitive] = jvp
+    _transposes[primitive] = transpose
+    _batchers[primitive] = batch
+    return primitive
+
+
+# Outer transformations.
+
+_NESTING = "sp.jit under another transformation"
+_close_jaxpr = _find("jax._src.interpreters.partial_eval:close_jaxpr", _NESTING)
+_convert_constants = _find("jax._src.interpreters.partial_eval:convert_constvars_jaxpr", _NESTING)
+_batch_jaxpr = _find("jax._src.interpreters.batching:batch_jaxpr2", "jax.vmap of sp.jit")
+_lowerable_effects = _find("jax._src.effects:lowerable_effects", _NESTING)
+_InnerRefEffect = _find("jax._src.core:InternalMutableArrayEffect", _NESTING)
+_ErrorEffect = _find("jax._src.checkify:ErrorEffect", _NESTING)
+_error_checks = _find("jax._src.checkify:error_checks", _NESTING)
+_checkify_jaxpr = _find("jax._src.checkify:checkify_jaxpr", "checkify of sp.jit")
+
+
+def constants_as_operands(closed: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr that takes its former constants first, and those constants."""
+    jaxpr, consts = open_jaxpr(closed)
+    return _close_jaxpr(_convert_constants(jaxpr)), consts
+
+
+def batched(closed: Any, axis: Any, dims: Any) -> tuple[Any, Any]:
+    """A jaxpr under `vmap`, and the mapped dimension of each result: None if it has none."""
+    return _batch_jaxpr(closed, axis, tuple(dims))
 
 
 def can_be_called(closed: Any) -> bool:
     """Whether a jaxpr can lower on its own: JAX removes Refs and checks from a whole program."""
-    lowerable = effects.lowerable_effects.contains
-    arrays = all(isinstance(aval, core.ShapedArray) for aval in closed.in_avals)
-    plain = (
-        lowerable(e) and not isinstance(e, checkify.ErrorEffect) for e in observable_effects(closed)
-    )
-    return arrays and all(plain) and core.internal_mutable_array_effect not in closed.effects
+    if not all(isinstance(aval, ShapedArray) for aval in closed.in_avals):
+        return False
+    for effect in observable_effects(closed):
+        if isinstance(effect, (_ErrorEffect, _InnerRefEffect)):
+            return False
+        if not _lowerable_effects.contains(effect):
+            return False
+    return True
 
 
 def checkify_by_inlining(primitive: Any) -> None:
@@ -95,17 +236,26 @@ def checkify_by_inlining(primitive: Any) -> None:
 
     def rule(*args: Any, jaxpr: Any, **params: Any) -> Any:
         *context, error, enabled = args[: len(args) - len(jaxpr.in_avals)]
-        return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *args[len(context) + 2 :])
+        return _checkify_jaxpr(*context, jaxpr, enabled, error, *args[len(context) + 2 :])
 
-    checkify.error_checks[primitive] = rule
+    _error_checks[primitive] = rule
+
+
+# Several processes.
+
+_distributed = _find("jax._src.distributed:global_state", "A mesh of several processes")
+_LOOPBACK = "sp.testing.join_loopback_cluster"
+_jaxlib = _find("jax._src.lib:_jax", _LOOPBACK)
+_make_gloo = _find("jax._src.lib:_jax.make_gloo_tcp_collectives", _LOOPBACK)
 
 
 def coordinator() -> Any:
     """The key-value store of `jax.distributed`, or None in a single process."""
-    return distributed.global_state.client
+    return _distributed.client
 
 
 def bind_gloo_to_loopback() -> None:
     """JAX gives gloo no address, so it would listen wherever the host name resolves."""
-    make = _jax.make_gloo_tcp_collectives
-    _jax.make_gloo_tcp_collectives = functools.partial(make, hostname="127.0.0.1")
+    if isinstance(_make_gloo, _Missing):  # it must not go on to listen elsewhere
+        _make_gloo()
+    _jaxlib.make_gloo_tcp_collectives = functools.partial(_make_gloo, hostname="127.0.0.1")

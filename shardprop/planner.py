@@ -172,7 +172,7 @@ def _captured(request: Request) -> dict[int, ArgumentSpec]:
     for index, const in enumerate(compat.open_jaxpr(request.closed)[1]):
         if isinstance(const, jax.Ref):
             found[index] = ArgumentSpec("a closed-over Ref")
-        elif isinstance(const, jax.Array) and not isinstance(const, jax.core.Tracer):
+        elif isinstance(const, jax.Array) and not isinstance(const, compat.Tracer):
             layout = layout_on(const.sharding, const.shape, request.mesh)
             if layout is not None:
                 found[index] = ArgumentSpec("a closed-over array", Pin(layout))

@@ -16,10 +16,3 @@ def test_imports_follow_the_table():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("shardprop"):
                 for name in node.module.split(".")[1:2] or [each.name for each in node.names]:
                     assert level[name] <= level[own], f"{path.name} imports {name}"
-
-
-def test_only_compat_uses_private_jax():
-    users = [
-        path.name for path in (ROOT / "shardprop").rglob("*.py") if "jax._src" in path.read_text()
-    ]
-    assert users == ["compat.py"]

@@ -44,7 +44,7 @@ class Cache:
         self.by_sharding: dict[object, tuple[Executable, list[int]]] = {}
         self.nested: dict[object, Callable[..., Any]] = {}
         self.inline_caches: dict[object, InlineCache] = {}
-        compat.register_cache(self, "shardprop")
+        compat.clear_with_jax_caches(self)
 
     def cache_clear(self) -> None:
         for entries in self.traced, self.by_sharding, self.nested, self.inline_caches:

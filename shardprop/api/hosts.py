@@ -28,10 +28,12 @@ _rounds: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 def processes(mesh: AnyMesh) -> tuple[int, ...]:
     """The mesh's processes, if there are several and this is one of them."""
-    if not isinstance(mesh, Mesh) or compat.coordinator() is None:
+    if not isinstance(mesh, Mesh):
         return ()
     found = tuple(sorted({device.process_index for device in mesh.devices.flat}))
-    return found if len(found) > 1 and jax.process_index() in found else ()
+    if len(found) < 2 or compat.coordinator() is None:
+        return ()
+    return found if jax.process_index() in found else ()
 
 
 def _timeout() -> float:

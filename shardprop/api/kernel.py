@@ -18,8 +18,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
 
+from shardprop import compat
 from shardprop.ir.fingerprint import Fingerprint
 
 # Part of the key of JAX's tracing caches, which would hide a change in a function under `jax.jit`.
@@ -43,7 +43,7 @@ class Kernel:
         key = _key(operands)
         if key not in self._traces:
             self._traces[key], _ = self._trace(self._fn, operands)
-        return core.jaxpr_as_fun(self._traces[key])(*operands)
+        return compat.jaxpr_as_fun(self._traces[key])(*operands)
 
     def has_changed(self, moment: object) -> bool:
         """Whether it now traces differently. `moment` is a new object whenever the user's code may

@@ -12,15 +12,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
 
+from shardprop import compat
 from shardprop.api.kernel import Kernel
 from shardprop.errors import ShardingError
 from shardprop.rules.vocabulary import parse_dims
-
-local_call_p = core.Primitive("local_call")
-local_call_p.multiple_results = True
 
 _Dims = tuple[tuple[Any, ...], ...]
 
@@ -43,7 +39,7 @@ def local(notation: str, summed: str = "") -> Callable[[Callable[..., Any]], Cal
         def call(*args: Any, **kwargs: Any) -> Any:
             leaves, kernel = jax.tree.leaves(args), Kernel(fn, args, kwargs)
             closed = kernel.first
-            if any(isinstance(const, jax.core.Tracer) for const in closed.consts):
+            if any(isinstance(const, compat.Tracer) for const in closed.consts):
                 raise ShardingError(
                     f"sp.local({notation!r}): the function closes over a traced value. Pass it as "
                     "a positional argument, with an entry in the notation."
@@ -69,7 +65,7 @@ def _bind(
     """`fn` is the user's `kernel`, or is derived from it. `jaxpr` is `fn` on whole values."""
     notation = {"dims": tuple(map(tuple, dims)), "summed": tuple(summed)}
     jaxpr = kernel.first if fn is kernel else jax.make_jaxpr(fn)(*operands)
-    return local_call_p.bind(*operands, fn=fn, kernel=kernel, jaxpr=jaxpr, **notation)
+    return _local_call().bind(*operands, fn=fn, kernel=kernel, jaxpr=jaxpr, **notation)
 
 
 def _jvp(
@@ -83,7 +79,7 @@ def _jvp(
     **_: Any,
 ) -> Any:
     results, count = _bind(fn, kernel, primals, dims, summed), len(primals)
-    active = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    active = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, compat.Zero)]
     floats = [i for i, x in enumerate(results) if jnp.issubdtype(x.dtype, jnp.inexact)]
 
     def change(*operands: Any) -> list[Any]:
@@ -101,7 +97,7 @@ def _jvp(
         )
     )
     return results, [
-        changes.get(i, ad.Zero(jax.typeof(x).to_tangent_aval())) for i, x in enumerate(results)
+        changes.get(i, compat.Zero(jax.typeof(x).to_tangent_aval())) for i, x in enumerate(results)
     ]
 
 
@@ -114,7 +110,7 @@ def _transpose(
     summed: Any,
     **_: Any,
 ) -> list[Any]:
-    linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    linear = [i for i, x in enumerate(operands) if compat.is_undefined_primal(x)]
     known = [i for i in range(len(operands)) if i not in linear]
     labels = [*(dims[i] for i in known), *dims[len(operands) :]]
     # Factors that were kept unsharded stay so. An operand that lacks one of the others is shared by
@@ -141,7 +137,7 @@ def _transpose(
         structs = [jax.ShapeDtypeStruct(shape, aval.dtype) for shape, aval in zip(shapes, avals)]
         return list(jax.linear_transpose(applied, *structs)(list(xs[len(known) :])))
 
-    inputs = [*(operands[i] for i in known), *map(ad.instantiate_zeros, cotangents)]
+    inputs = [*(operands[i] for i in known), *map(compat.instantiate_zeros, cotangents)]
     kept = [
         [name if name in sound else None for name in each]
         for each in [*labels, *(dims[i] for i in linear)]
@@ -171,13 +167,9 @@ def _batch(
     return _bind(jax.vmap(fn, tuple(at)), kernel, operands, labels, summed), places[len(at) :]
 
 
-def _apply(*operands: Any, jaxpr: Any, **_: Any) -> Any:
-    return core.jaxpr_as_fun(jaxpr)(*operands)
-
-
-local_call_p.def_impl(_apply)
-local_call_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
-mlir.register_lowering(local_call_p, mlir.lower_fun(_apply, multiple_results=True))
-ad.primitive_jvps[local_call_p] = _jvp
-ad.primitive_transposes[local_call_p] = _transpose
-batching.fancy_primitive_batchers[local_call_p] = _batch
+@functools.cache
+def _local_call() -> Any:
+    """Made on first use, so that nothing else depends on the JAX names that it needs."""
+    return compat.call_primitive(
+        "local_call", lower=compat.apply_jaxpr, jvp=_jvp, transpose=_transpose, batch=_batch
+    )

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from shardprop import compat
 from shardprop.api.options import Options
 from shardprop.api.pins import ByPath, is_tensor, leaf_paths, pin_of, spread
 from shardprop.api.signature import Form, Signature
@@ -32,7 +33,7 @@ def type_of(leaf: Any) -> Any:
     if is_tensor(leaf):
         return leaf.shape, leaf.dtype, False
     aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-    if not isinstance(aval, jax.core.ShapedArray | jax.ShapeDtypeStruct):
+    if not isinstance(aval, (jax.ShapeDtypeStruct, compat.ShapedArray)):
         return aval
     return aval.shape, jax.dtypes.canonicalize_dtype(aval.dtype, True), aval.weak_type
 
@@ -40,7 +41,7 @@ def type_of(leaf: Any) -> Any:
 def sharding_of(leaf: Any) -> Any:
     if is_tensor(leaf):
         return NamedSharding(leaf.spec.mesh, leaf.spec.layout.partition_spec())
-    if isinstance(leaf, jax.core.Tracer):
+    if isinstance(leaf, compat.Tracer):
         return getattr(leaf.aval, "sharding", None)
     return getattr(leaf, "sharding", None)
 
@@ -225,7 +226,7 @@ class Traced:
         ]
         arguments = list(map(ArgumentSpec, self.paths, pins, map(is_tensor, leaves)))
         in_types, out_types = (
-            [(a.shape, a.dtype) if isinstance(a, jax.core.ShapedArray) else object() for a in avals]
+            [(a.shape, a.dtype) if isinstance(a, compat.ShapedArray) else object() for a in avals]
             for avals in (self.closed.in_avals, self.closed.out_avals)
         )
         matched, alike = match_state(

@@ -7,13 +7,11 @@ so custom derivatives are honoured, and whatever comes of them is planned when i
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardprop import compat
@@ -26,9 +24,6 @@ from shardprop.hardware.presets import Hardware
 from shardprop.planner import Planned, Request
 from shardprop.sharding.layout import Pin, axes_of
 from shardprop.sharding.mesh import AnyMesh, with_auto_axes
-
-planned_call_p = core.Primitive("planned_call")
-planned_call_p.multiple_results = True
 
 
 class _Setting(NamedTuple):
@@ -55,7 +50,7 @@ def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
     def pinned(*operands: Any) -> list[Any]:
         operands = tuple(map(partial(_constrain, mesh), operands, ins))
         with jax.sharding.use_abstract_mesh(traced.traced_on):
-            results = core.jaxpr_as_fun(jaxpr)(*map(_typed_as, operands, jaxpr.in_avals))
+            results = compat.jaxpr_as_fun(jaxpr)(*map(_typed_as, operands, jaxpr.in_avals))
         return [_constrain(mesh, _untyped(mesh, x), pin) for x, pin in zip(results, outs)]
 
     def run(*operands: Any) -> list[Any]:
@@ -81,7 +76,7 @@ def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
             )
         return traced.out_tree.unflatten(jitted(*consts, *leaves))
 
-    return call, not any(isinstance(const, jax.core.Tracer) for const in consts)
+    return call, not any(isinstance(const, compat.Tracer) for const in consts)
 
 
 def _constrain(mesh: AnyMesh, x: Any, pin: Pin | None) -> Any:
@@ -95,7 +90,7 @@ def _constrain(mesh: AnyMesh, x: Any, pin: Pin | None) -> Any:
 
 
 def _has_explicit_type(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and bool(aval.sharding.mesh.explicit_axes)
+    return isinstance(aval, compat.ShapedArray) and bool(aval.sharding.mesh.explicit_axes)
 
 
 def _typed_as(x: Any, aval: Any) -> Any:
@@ -111,13 +106,13 @@ def _untyped(mesh: AnyMesh, x: Any) -> Any:
 
 
 def _trace(fn: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, list[Any]]:
-    avals = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in operands]
+    avals = [x if isinstance(x, compat.ShapedArray) else jax.typeof(x) for x in operands]
     structs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
     return compat.constants_as_operands(jax.make_jaxpr(fn)(*structs))
 
 
 def _bind(jaxpr: Any, consts: list[Any], operands: Sequence[Any], setting: _Setting) -> list[Any]:
-    return planned_call_p.bind(*consts, *operands, jaxpr=jaxpr, setting=setting)
+    return _planned_call().bind(*consts, *operands, jaxpr=jaxpr, setting=setting)
 
 
 def _lower(*operands: Any, jaxpr: Any, setting: _Setting) -> list[Any]:
@@ -134,7 +129,7 @@ def _lower(*operands: Any, jaxpr: Any, setting: _Setting) -> list[Any]:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, setting: _Setting) -> Any:
     """Two calls, one for the results and residuals and one that is linear in the tangents."""
-    active = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    active = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, compat.Zero)]
     count, found = len(jaxpr.out_avals), dict[str, Any]()
     floats = [
         i
@@ -145,7 +140,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, setting
     def forward(*operands: Any) -> list[Any]:
         def varied(*xs: Any) -> Any:
             merged = dict(enumerate(operands)) | dict(zip(active, xs))
-            results = core.jaxpr_as_fun(jaxpr)(*merged.values())
+            results = compat.jaxpr_as_fun(jaxpr)(*merged.values())
             return [results[i] for i in floats], results
 
         _, linear, results = jax.linearize(varied, *(operands[i] for i in active), has_aux=True)
@@ -164,26 +159,26 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, setting
 
     operands = [*residuals, *(tangents[i] for i in active)]
     changes = dict(zip(floats, _bind(*_trace(linear, operands), operands, setting)))
-    zeros = (ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals)
+    zeros = (compat.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals)
     return outputs[:count], [changes.get(i, zero) for i, zero in enumerate(zeros)]
 
 
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, jaxpr: Any, setting: _Setting
 ) -> list[Any]:
-    linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    linear = [i for i, x in enumerate(operands) if compat.is_undefined_primal(x)]
     known = {i: x for i, x in enumerate(operands) if i not in linear}
 
     def transposed(*xs: Any) -> Any:
         def applied(*ys: Any) -> Any:
             merged = dict(zip(known, xs)) | dict(zip(linear, ys))
-            return core.jaxpr_as_fun(jaxpr)(*(merged[i] for i in range(len(operands))))
+            return compat.jaxpr_as_fun(jaxpr)(*(merged[i] for i in range(len(operands))))
 
         return jax.linear_transpose(applied, *(operands[i].aval for i in linear))(
             list(xs[len(known) :])
         )
 
-    inputs = [*known.values(), *map(ad.instantiate_zeros, cotangents)]
+    inputs = [*known.values(), *map(compat.instantiate_zeros, cotangents)]
     results = dict(zip(linear, _bind(*_trace(transposed, inputs), inputs, setting)))
     return [results.get(i) for i in range(len(operands))]
 
@@ -195,12 +190,11 @@ def _batch(
     return _bind(*compat.constants_as_operands(mapped), operands, setting), result_dims
 
 
-planned_call_p.def_impl(lambda *operands, jaxpr, setting: core.jaxpr_as_fun(jaxpr)(*operands))
-planned_call_p.def_effectful_abstract_eval(
-    lambda *_, jaxpr, setting: (jaxpr.out_avals, jaxpr.effects)
-)
-mlir.register_lowering(planned_call_p, mlir.lower_fun(_lower, multiple_results=True))
-ad.primitive_jvps[planned_call_p] = _jvp
-ad.primitive_transposes[planned_call_p] = _transpose
-batching.fancy_primitive_batchers[planned_call_p] = _batch
-compat.checkify_by_inlining(planned_call_p)
+@cache
+def _planned_call() -> Any:
+    """Made on first use, so that nothing else depends on the JAX names that it needs."""
+    primitive = compat.call_primitive(
+        "planned_call", lower=_lower, jvp=_jvp, transpose=_transpose, batch=_batch
+    )
+    compat.checkify_by_inlining(primitive)
+    return primitive

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core, source_info_util
 
 from shardprop import compat
 from shardprop.frontend.trace import trace, without_explicit_types
@@ -65,7 +64,7 @@ class Builder:
 
     def constant(self, contents: Any, dtype: Any) -> Value:
         array = np.asarray(contents, dtype)
-        return self.context.constant(array, jax.core.ShapedArray(array.shape, array.dtype))
+        return self.context.constant(array, compat.ShapedArray(array.shape, array.dtype))
 
     def inline(self, closed: Any, operands: Sequence[Value], name: str = "") -> list[Value]:
         """Add a jaxpr's equations, under the scope `name`, and return its results."""
@@ -74,7 +73,7 @@ class Builder:
         return self.read(jaxpr, [*values, *operands], name)
 
     def read(self, jaxpr: Any, operands: Sequence[Value], name: str = "") -> list[Value]:
-        caller, scope = self.origin, source_info_util.NameStack()
+        caller, scope = self.origin, compat.source_info.NameStack()
         if caller.eqn is not None:
             scope = caller.scope + caller.eqn.source_info.name_stack
             scope = scope.extend(name) if name else scope
@@ -83,7 +82,7 @@ class Builder:
 
         def values(atoms: Sequence[Any]) -> list[Value]:
             return [
-                constant(a.val, a.aval) if isinstance(a, core.Literal) else env[a] for a in atoms
+                constant(a.val, a.aval) if isinstance(a, compat.Literal) else env[a] for a in atoms
             ]
 
         for eqn in jaxpr.eqns:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax.extend import core
 from jax.sharding import AbstractMesh
 
 from shardprop import compat
@@ -25,7 +24,7 @@ def without_explicit_types(combiner: Any) -> Any:
     jaxpr, _ = compat.open_jaxpr(combiner)
     scalars = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
     closed, _ = trace(partial(_evaluate, combiner), scalars, AbstractMesh((), ()))
-    return closed if isinstance(combiner, core.ClosedJaxpr) else compat.open_jaxpr(closed)[0]
+    return closed if isinstance(combiner, compat.ClosedJaxpr) else compat.open_jaxpr(closed)[0]
 
 
 def _evaluate(closed: Any, *operands: Any) -> list[Any]:
@@ -34,7 +33,7 @@ def _evaluate(closed: Any, *operands: Any) -> list[Any]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands]))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+        return [atom.val if isinstance(atom, compat.Literal) else values[atom] for atom in atoms]
 
     for eqn in jaxpr.eqns:
         primitive, inputs = eqn.primitive, read(eqn.invars)
@@ -43,8 +42,7 @@ def _evaluate(closed: Any, *operands: Any) -> list[Any]:
         elif primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
             results = _evaluate(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], *inputs)
         else:
-            params = eqn.params | {k: None for k in ("sharding", "out_sharding") if k in eqn.params}
-            results = primitive.bind(*inputs, **primitive.get_bind_params(params))
+            results = compat.bind(primitive, inputs, eqn.params)
             results = results if primitive.multiple_results else [results]
         values.update(zip(eqn.outvars, results))
     return read(jaxpr.outvars)

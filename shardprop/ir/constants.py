@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shardprop import compat
 from shardprop.ir.graph import Op, Value
 
 _MOST_ELEMENTS = 1 << 20
@@ -52,7 +53,7 @@ def _fold(value: Value, depth: int) -> np.ndarray | None:
     if value.opaque or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
         return None
     if value.producer is None:
-        concrete = not isinstance(value.constant, jax.core.Tracer) and value.constant is not None
+        concrete = not isinstance(value.constant, compat.Tracer) and value.constant is not None
         small = concrete and value.size <= _MOST_ELEMENTS and value.itemsize
         return np.asarray(value.constant, value.dtype) if small else None
     op = value.producer.op

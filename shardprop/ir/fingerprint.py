@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 from jax.sharding import PartitionSpec
 
 from shardprop import compat
@@ -39,17 +38,17 @@ class Fingerprint:
             return str(thing)
         if isinstance(thing, int | float | complex | str | None):
             return thing
-        if isinstance(thing, core.Jaxpr | core.ClosedJaxpr):
+        if isinstance(thing, (compat.Jaxpr, compat.ClosedJaxpr)):
             return self._jaxpr(thing)
         if isinstance(thing, np.ndarray | jax.Array):
             return self.array(thing)
-        if isinstance(thing, compat.HashableArray):
+        if compat.is_array_attribute(thing):
             return self.array(thing.val)
         if isinstance(thing, Mapping):
             return [
                 (key, self.of(thing[key])) for key in sorted(thing, key=str) if self._counts(key)
             ]
-        if isinstance(thing, tuple | list) and not isinstance(thing, core.DebugInfo):
+        if isinstance(thing, tuple | list) and not isinstance(thing, compat.DebugInfo):
             return [*map(self.of, thing)]
         if isinstance(thing, frozenset):
             return sorted(map(str, thing))
@@ -57,14 +56,14 @@ class Fingerprint:
             # Such as a kernel's grid. Its text is names and source lines.
             fields = (getattr(thing, field.name, None) for field in dataclasses.fields(thing))
             return [self.of(field) for field in fields if not isinstance(field, str)]
-        if isinstance(thing, core.Primitive):
+        if isinstance(thing, compat.Primitive):
             return thing.name
         if self.callbacks and hasattr(thing, "__name__"):
             return repr(getattr(thing, "__code__", thing.__name__))
         return type(thing).__name__
 
     def array(self, x: Any) -> object:
-        if isinstance(x, jax.Ref | jax.core.Tracer) or not (self.contents or np.ndim(x) == 0):
+        if isinstance(x, (jax.Ref, compat.Tracer)) or not (self.contents or np.ndim(x) == 0):
             return None
         if isinstance(x, jax.Array):
             if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -85,7 +84,7 @@ class Fingerprint:
             return getattr(var.aval, "shape", None), str(getattr(var.aval, "dtype", None))
 
         def name(atom: Any) -> object:
-            return self.array(atom.val) if isinstance(atom, core.Literal) else numbers[atom]
+            return self.array(atom.val) if isinstance(atom, compat.Literal) else numbers[atom]
 
         lines: list[object] = [*map(self.array, consts), *map(define, jaxpr.constvars)]
         lines += map(define, jaxpr.invars)
@@ -101,4 +100,4 @@ class Fingerprint:
 
     @staticmethod
     def _source(atom: Any, aliases: Mapping[Any, Any]) -> Any:
-        return atom if isinstance(atom, core.Literal) else aliases.get(atom, atom)
+        return atom if isinstance(atom, compat.Literal) else aliases.get(atom, atom)

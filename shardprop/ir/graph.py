@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from shardprop import compat
 from shardprop.ir.origin import Origin
 from shardprop.sharding.layout import Pin, Shape
 
@@ -44,7 +45,7 @@ class Value:
     @property
     def opaque(self) -> bool:
         """Whether this is a Ref, a token or another type that has no layout."""
-        return not isinstance(self.aval, jax.core.ShapedArray)
+        return not isinstance(self.aval, compat.ShapedArray)
 
     @property
     def offloaded(self) -> bool:
@@ -57,7 +58,7 @@ class Value:
     def like(self, shape: Sequence[int] | None = None) -> Value:
         if shape is None:
             return Value(self.aval)
-        return Value(jax.core.ShapedArray(tuple(shape), self.dtype))
+        return Value(compat.ShapedArray(tuple(shape), self.dtype))
 
 
 class Piece(NamedTuple):

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import source_info_util
+
+from shardprop import compat
 
 _OURS = str(Path(__file__).parents[1]) + "/"
 _JAX = str(Path(jax.__file__).parent) + "/"
@@ -30,9 +31,11 @@ class Origin(NamedTuple):
             yield
             return
         mesh = jax.sharding.get_abstract_mesh()
-        names = source_info_util.current_name_stack() + self.scope + self.eqn.source_info.name_stack
+        names = (
+            compat.source_info.current_name_stack() + self.scope + self.eqn.source_info.name_stack
+        )
         with (
-            source_info_util.user_context(self._frame()[0], name_stack=names),
+            compat.source_info.user_context(self._frame()[0], name_stack=names),
             self.eqn.ctx.manager,
             jax.sharding.use_abstract_mesh(mesh),  # the manager puts back the one of the trace
         ):

@@ -163,7 +163,7 @@ def _retyped(op: Op, dtype: Any) -> Op:
     if "out_dtype" in params:
         params["out_dtype"] = None  # that of its operands
     if "update_jaxpr" in params:  # a scatter holds the function that it applies to two scalars
-        scalar, combine = jax.core.ShapedArray((), dtype), op.name.removeprefix("scatter-")
+        scalar, combine = compat.ShapedArray((), dtype), op.name.removeprefix("scatter-")
         closed = jax.make_jaxpr(getattr(lax, combine))(scalar, scalar)
         params["update_jaxpr"] = compat.open_jaxpr(closed)[0]
     return dataclasses.replace(op, params=params)

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core.primitives import get_p
 
+from shardprop import compat
 from shardprop.hardware.cluster import Send
 from shardprop.ir.graph import Op
 from shardprop.ir.jaxprs import equations
@@ -58,7 +58,7 @@ def _call_for_words(op: Op, *operands: Any) -> list[Any]:
                 results[index] = x.astype(aval.dtype).ravel().view(words.dtype).reshape(words.shape)
         return results
 
-    avals = tuple(jax.core.ShapedArray(each.shape, each.dtype) for each in sent)
+    avals = tuple(compat.ShapedArray(each.shape, each.dtype) for each in sent)
     results = bind(op, *operands, callback=callback, result_avals=avals)
     return [
         arrays.from_words(x, aval.dtype) if _has_words(aval.dtype) else x
@@ -72,7 +72,7 @@ def _index_ref(op: Op, ref: Any, *operands: Any) -> Any:
 
     def read(x: Any) -> Any:
         bits = jax.new_ref(lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}"))
-        return lax.bitcast_convert_type(get_p.bind(bits, *indices, **op.params), x.dtype)
+        return lax.bitcast_convert_type(compat.get_p.bind(bits, *indices, **op.params), x.dtype)
 
     whole = ref[...]
     old = (

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend import core
 
+from shardprop import compat
 from shardprop.hardware.cluster import Send
 from shardprop.ir.graph import Op
 from shardprop.resharding import arrays
@@ -129,7 +129,7 @@ def _custom_reduce(op: Op) -> Rule:
     dims, count = op.params["dimensions"], len(op.outputs)
 
     def of_real(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
-        pairs = zip(core.jaxpr_as_fun(op.params["jaxpr"])(*a[1:], *b[1:]), a[1:], b[1:])
+        pairs = zip(compat.jaxpr_as_fun(op.params["jaxpr"])(*a[1:], *b[1:]), a[1:], b[1:])
         return a[0] | b[0], *(lax.select(b[0], lax.select(a[0], z, y), x) for z, x, y in pairs)
 
     def local(shard: Shard, *operands: Array) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
+from shardprop import compat
 from shardprop.hardware.cluster import Send
 from shardprop.ir.graph import Op
 from shardprop.resharding import arrays
@@ -67,8 +68,4 @@ class Shard:
 
 
 def bind(op: Op, *operands: Any, **changes: Any) -> Any:
-    params = op.params | changes
-    for key in "sharding", "out_sharding":  # they speak of the mesh as the trace saw it
-        if params.get(key) is not None and op.name != "sharding_constraint":
-            params[key] = None
-    return op.primitive.bind(*operands, **op.primitive.get_bind_params(params))
+    return compat.bind(op.primitive, operands, op.params | changes)
