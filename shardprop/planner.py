@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,17 +17,17 @@ from rich.console import Console
 
 from shardprop import compat
 from shardprop.errors import MemoryLimitError, ShardingError
-from shardprop.frontend.build import ArgumentSpec, build_graph
+from shardprop.frontend.build import ArgumentSpec, Boundary, build_graph
 from shardprop.hardware.cluster import Cluster
 from shardprop.hardware.presets import Hardware
 from shardprop.ir.graph import Graph
 from shardprop.lower.emit import Emitter
+from shardprop.passes.simplify import simplify
 from shardprop.plan.data import PlanData
 from shardprop.plan.explain import Explainer
 from shardprop.plan.record import Recorder, versions
 from shardprop.plan.replay import check_boundary, replay
 from shardprop.resharding.resharder import Resharder
-from shardprop.rules.registry import RULES
 from shardprop.search.fit import Optimiser, Outcome
 from shardprop.sharding.layout import Pin, Sizes
 from shardprop.sharding.mesh import AnyMesh, layout_on, with_auto_axes
@@ -42,7 +42,6 @@ _QUIET_SECONDS = 2.0
 @dataclass(frozen=True)
 class Request:
     """Attributes:
-    state, alike: from results to the arguments whose layouts they must, or may as well, share.
     donated: the arguments whose memory the results may take.
     spend: whether memory under `limit` should be traded for less traffic.
     saved: a plan to replay.
@@ -52,10 +51,7 @@ class Request:
     closed: Any
     mesh: AnyMesh
     hardware: Hardware
-    arguments: Sequence[ArgumentSpec]
-    results: Sequence[ArgumentSpec]
-    state: Mapping[int, int] = field(default_factory=dict)
-    alike: Mapping[int, int] = field(default_factory=dict)
+    boundary: Boundary
     donated: Sequence[int] = ()
     limit: int | None = None
     spend: bool = False
@@ -70,11 +66,11 @@ class Request:
                 e if c else e._replace(pin=Pin(t.layout)) for e, t, c in zip(specs, tensors, closed)
             ]
 
-        arguments, results = (
-            pinned(self.arguments, plan.arguments),
-            pinned(self.results, plan.results),
+        boundary = self.boundary._replace(
+            arguments=pinned(self.boundary.arguments, plan.arguments),
+            results=pinned(self.boundary.results, plan.results),
         )
-        return replace(self, arguments=arguments, results=results, saved=None)
+        return replace(self, boundary=boundary, saved=None)
 
 
 class Planned:
@@ -86,8 +82,7 @@ class Planned:
                 request.saved,
                 request.closed,
                 Sizes(request.mesh.shape),
-                request.arguments,
-                request.results,
+                request.boundary,
             )
             if request.saved.versions != versions():
                 warnings.warn(
@@ -107,9 +102,9 @@ class Planned:
     def _solve(self, request: Request, tighter: float) -> None:
         self.cluster = Cluster.of(request.mesh, request.hardware)
         self.captured = _captured(request)
-        self.graph = _graph(request, self.captured)
+        self.graph = _graph(request, self.cluster, self.captured)
         table, resharder = (
-            StrategyTable(self.graph.nodes, self.cluster.sizes),
+            StrategyTable(self.graph.nodes, self.cluster.sizes, self.cluster.backend),
             Resharder(self.cluster),
         )
         if request.saved:
@@ -129,7 +124,9 @@ class Planned:
 
     def recorder(self, outcome: Outcome | None = None) -> Recorder:
         outcome = outcome or self.outcome
-        paths = {port: spec.path for port, spec in zip(self.graph.results, self.request.results)}
+        paths = {
+            port: spec.path for port, spec in zip(self.graph.results, self.request.boundary.results)
+        }
         return Recorder(
             self.graph, outcome, self.cluster, Explainer(self.graph, outcome.chosen, paths)
         )
@@ -149,7 +146,7 @@ class Planned:
         self._check_kernels()
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             operands = [*arguments, *(consts[index] for index in self.captured)]
-            return Emitter(self.mesh, self.request.hardware.platform).program(
+            return Emitter(self.mesh, self.cluster.backend).program(
                 self.outcome.program, operands, self.request.closed.out_avals
             )
 
@@ -179,23 +176,12 @@ def _captured(request: Request) -> dict[int, ArgumentSpec]:
     return found
 
 
-def _graph(request: Request, captured: Mapping[int, ArgumentSpec]) -> Graph:
+def _graph(request: Request, cluster: Cluster, captured: Mapping[int, ArgumentSpec]) -> Graph:
     if (count := len(compat.open_jaxpr(request.closed)[0].eqns)) <= MOST_NODES:
-        sizes, platform = Sizes(request.mesh.shape), request.hardware.platform
-        if isinstance(request.mesh, jax.sharding.Mesh):
-            device = request.mesh.devices.flat[0]
-            platform = "cuda" if device.platform == "gpu" else device.platform
         graph = build_graph(
-            request.closed,
-            sizes,
-            platform,
-            RULES,
-            request.arguments,
-            request.results,
-            request.state,
-            captured,
+            request.closed, cluster.sizes, cluster.backend, request.boundary, captured
         )
-        graph.alike = [(graph.arguments[a], graph.results[r]) for r, a in request.alike.items()]
+        graph = simplify(graph)
         count = len(graph.nodes)
     if count > MOST_NODES:
         raise ShardingError(

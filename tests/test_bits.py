@@ -8,9 +8,9 @@ from jax import P, lax
 from jax.experimental import io_callback
 
 import shardprop as sp
-from shardprop.frontend.build import ArgumentSpec, build_graph
+from shardprop.frontend.build import Boundary, build_graph
+from shardprop.hardware.backend import CPU
 from shardprop.ir.constants import known
-from shardprop.rules.registry import RULES
 from shardprop.sharding.layout import Sizes
 from shardprop.testing import assert_matches
 from shardprop.testing.validator import special_floats
@@ -189,9 +189,7 @@ def test_whatever_is_folded_is_what_jax_computes(dtype):
         return found + [lax.max(x, y).astype(new) for new in ("bool", "int8", "uint32")]
 
     closed = jax.make_jaxpr(lambda: fn(x, y, positive))()
-    graph = build_graph(
-        closed, Sizes(x=2), "cpu", RULES, [], [ArgumentSpec()] * len(closed.out_avals), {}, {}
-    )
+    graph = build_graph(closed, Sizes(x=2), CPU, Boundary.free(closed))
     folded = [known(port.inputs[0]) for port in graph.results]
     wanted = jax.jit(fn)(x, y, positive)
     pairs = [(mine, want) for mine, want in zip(folded, wanted) if mine is not None]

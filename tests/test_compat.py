@@ -59,7 +59,7 @@ def test_other_features_outlive_a_moved_name():
     with refused("jax.random.gamma under sp.jit needs"):
         draw = lambda a: jax.random.gamma(jax.random.key(0), a)
         sp.jit(draw, mesh=mesh, in_shardings=jax.P("x"))(jnp.ones(1 << 16))
-    with refused("sp.jit under another transformation needs"):
+    with refused("sp.jit under another transformation"):
         jax.vmap(double)(x[None])
     with refused("sp.local"):
         sp.local("b -> b")(jnp.sin)(x)

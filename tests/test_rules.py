@@ -10,8 +10,10 @@ import pytest
 from jax import lax, random
 
 import shardprop as sp
-from shardprop.frontend.build import REWRITES, ArgumentSpec, build_graph
+from shardprop.frontend.build import REWRITES, Boundary, build_graph
 from shardprop.frontend.trace import trace
+from shardprop.hardware.backend import CPU
+from shardprop.passes.simplify import simplify
 from shardprop.rules.registry import RULES
 from shardprop.rules.unsupported import UNSUPPORTED
 from shardprop.sharding.layout import Sizes
@@ -339,8 +341,7 @@ STAY_WHOLE = {
 
 def graph_of(fn, args, mesh):
     closed, _ = trace(fn, args, mesh.abstract_mesh)
-    ends = [ArgumentSpec()] * len(closed.in_avals), [ArgumentSpec()] * len(closed.out_avals)
-    return build_graph(closed, Sizes(mesh.shape), "cpu", RULES, *ends, {}, {})
+    return simplify(build_graph(closed, Sizes(mesh.shape), CPU, Boundary.free(closed)))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -349,7 +350,7 @@ def test_rule(name, cpu_mesh):
     many = name in ("unary", "above one", "binary", "cumulative", "gamma")
     mesh = cpu_mesh(x=4) if many else cpu_mesh(x=2, y=2)
     nodes = [op for op in graph_of(fn, args, mesh).nodes if op.name != "port"]
-    table = StrategyTable(nodes, Sizes(mesh.shape))
+    table = StrategyTable(nodes, Sizes(mesh.shape), CPU)
 
     def shards(op):
         space = table.of[op]

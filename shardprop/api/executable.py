@@ -47,8 +47,10 @@ class Executable:
                 spec, port, planned.outcome.chosen[port].layouts[0], memory, self.mesh
             )
 
-        self.ins = list(map(placement, request.arguments, graph.arguments, self.memories))
-        self.outs = list(map(placement, request.results, graph.results, traced.result_memories()))
+        self.ins = list(map(placement, request.boundary.arguments, graph.arguments, self.memories))
+        self.outs = list(
+            map(placement, request.boundary.results, graph.results, traced.result_memories())
+        )
         self.plan = Plan(
             function=request.name,
             memory_limit=request.limit,
@@ -104,7 +106,7 @@ class Executable:
 
     def misplaced(self, leaves: Sequence[Any]) -> list[int]:
         """The arguments to move before the call."""
-        state = {*self.planned.request.state.values(), *self.traced.donated}
+        state = {*self.planned.request.boundary.state.values(), *self.traced.donated}
         return [i for i, each in enumerate(self.ins) if not each.holds(leaves[i], i in state)]
 
     def run(self, leaves: Sequence[Any], misplaced: Sequence[int]) -> Any:

@@ -128,7 +128,7 @@ class Jitted:
         call = self._describe(*self._signature.split(args, kwargs))
         executable = self._executable(call)
         abstract = isinstance(executable.mesh, jax.sharding.AbstractMesh)
-        platforms = (executable.plan.hardware.platform,) if abstract else None
+        platforms = (executable.planned.cluster.backend.platform,) if abstract else None
         return executable.trace(call.leaves).lower(lowering_platforms=platforms)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,11 +15,10 @@ from shardprop.api import hosts
 from shardprop.api.pins import named_shardings
 from shardprop.api.plan import Plan
 from shardprop.errors import ShardingError
+from shardprop.hardware.backend import are_cpus, backend_for
 from shardprop.hardware.presets import Hardware, hardware_for
 from shardprop.sharding.mesh import AnyMesh, check_mesh, find_mesh
 from shardprop.units import parse_bytes
-
-_GPU_SHARE = 0.75  # of a GPU's memory, which JAX takes by default
 
 
 @dataclass
@@ -63,12 +62,12 @@ class Options:
             return hosts.least(mesh, "bytes_limit", min(live))
         if hardware.memory_bytes is None:
             return None
-        return int(hardware.memory_bytes * (_GPU_SHARE if hardware.platform == "cuda" else 1))
+        return int(hardware.memory_bytes * backend_for(mesh, hardware).memory_share)
 
 
 def _bytes_limits(mesh: Mesh) -> list[int]:
     """Of this process's accelerators. Devices that are only compiled for have none."""
-    if mesh.devices.flat[0].platform == "cpu":
+    if are_cpus(mesh):
         return []
     live = [device for device in jax.local_devices() if device in mesh.devices.flat]
     return [stats["bytes_limit"] for device in live if (stats := device.memory_stats())]

@@ -18,7 +18,7 @@ from shardprop.api.pins import ByPath, is_tensor, leaf_paths, pin_of, spread
 from shardprop.api.signature import Form, Signature
 from shardprop.api.state import match_state
 from shardprop.errors import ShardingError
-from shardprop.frontend.build import ArgumentSpec
+from shardprop.frontend.build import ArgumentSpec, Boundary
 from shardprop.frontend.trace import trace
 from shardprop.ir.fingerprint import Fingerprint
 from shardprop.ir.graph import Value
@@ -241,21 +241,14 @@ class Traced:
         ]
         alike |= {result: argument for result, argument in matched.items() if result not in state}
         options, mesh = self.options, self.mesh
-        memory: dict[str, Any] = {
-            "limit": options.limit_for(mesh),
-            "spend": options.memory_limit is not None,
-        }
-        hardware = options.hardware_for(mesh)
         return Request(
             self.name,
             self.closed,
             mesh,
-            hardware,
-            arguments,
-            results,
-            state,
-            alike,
+            options.hardware_for(mesh),
+            Boundary(arguments, results, state, alike),
             self.donated,
-            **memory,
+            limit=options.limit_for(mesh),
+            spend=options.memory_limit is not None,
             saved=options.plan,
         )

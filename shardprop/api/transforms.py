@@ -19,7 +19,7 @@ from shardprop.api.boundary import with_explicit_types
 from shardprop.api.pins import is_tensor
 from shardprop.api.traced import Traced
 from shardprop.errors import ShardingError
-from shardprop.frontend.build import ArgumentSpec
+from shardprop.frontend.build import Boundary
 from shardprop.hardware.presets import Hardware
 from shardprop.planner import Planned, Request
 from shardprop.sharding.layout import Pin, axes_of
@@ -117,11 +117,8 @@ def _bind(jaxpr: Any, consts: list[Any], operands: Sequence[Any], setting: _Sett
 
 def _lower(*operands: Any, jaxpr: Any, setting: _Setting) -> list[Any]:
     name, mesh, hardware, limit, spend = setting
-    specs = (
-        [ArgumentSpec(f"operand {i}") for i in range(len(operands))],
-        [ArgumentSpec("a result")] * len(jaxpr.out_avals),
-    )
-    planned = Planned(Request(name, jaxpr, mesh, hardware, *specs, limit=limit, spend=spend))
+    boundary = Boundary.free(jaxpr)
+    planned = Planned(Request(name, jaxpr, mesh, hardware, boundary, limit=limit, spend=spend))
     # A residual comes back from an eager call with an Explicit type, which `shard_map` would
     # believe over its own specs.
     return planned.run(*(_untyped(mesh, x) for x in operands))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardprop.ir.graph import Op, Use
+from shardprop.ir.graph import Op, Role, Use
 from shardprop.rules.vocabulary import Work
 from shardprop.schedule.build import Program, ShardedValue, Task
 from shardprop.sharding.layout import Sizes
@@ -123,20 +123,22 @@ class Memory:
     def _region(self, task: Task, sources: list[Buffer], placed: set[ShardedValue]) -> None:
         op, start = task.op, len(self.ops) - 1
         outputs = [self._store(copy) for copy in task.outputs if copy not in placed]
-        roles = [use.op.params["role"] for use in op.feeds]
-        steady = self._sources([copy for copy, role in zip(task.inputs, roles) if role != "carry"])
+        roles = [use.op.role for use in op.feeds]
+        steady = self._sources(
+            [copy for copy, role in zip(task.inputs, roles) if role is not Role.CARRY]
+        )
         self._touch(sources, start - 1)  # a carry starts in its first value's buffer
         for body in task.bodies:
             for copy in body.params:
-                if copy.owner and copy.owner.op.params["role"] == "scanned":
+                if copy.owner and copy.owner.op.role is Role.SCANNED:
                     self._store(copy)
             self._run(body, {c for c, u in zip(body.results, _roles(task, body)) if u != "stacked"})
         self._touch(steady + outputs, len(self.ops) - 1)
 
 
-def _roles(task: Task, body: Program) -> list[str]:
+def _roles(task: Task, body: Program) -> list[Role | None]:
     block = task.op.blocks[list(task.bodies).index(body)]
-    return [use.op.params["role"] for use in block.results]
+    return [use.op.role for use in block.results]
 
 
 def _work(task: Task) -> Work:

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from shardprop.hardware.backend import is_narrow_float
 from shardprop.hardware.cluster import Cluster, Send
-from shardprop.resharding.arrays import is_widened_on_cpu
 from shardprop.schedule.build import Program, Task, lockstep_axes
 
 
@@ -47,8 +47,8 @@ def tally(program: Program, cluster: Cluster) -> Tally:
         sends = []
         if task.step:
             copy, itemsize = task.inputs[0], task.inputs[0].itemsize
-            on_cpu = cluster.hardware.platform == "cpu"
-            if on_cpu and task.step.adds and not copy.read and is_widened_on_cpu(copy.dtype):
+            on_cpu = cluster.backend.reduces_narrow_floats_wide
+            if on_cpu and task.step.adds and not copy.read and is_narrow_float(copy.dtype):
                 itemsize *= 2
             sends = task.step.sends(copy.value.shape, itemsize, cluster.sizes)
         elif task.strategy:

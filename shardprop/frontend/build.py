@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from shardprop import compat
 from shardprop.frontend import calls, decompose, lookups, regions, slices, stencils, updates
 from shardprop.frontend.builder import Builder, Context
-from shardprop.ir.graph import Graph, Use, Value, port
+from shardprop.hardware.backend import Backend
+from shardprop.ir.graph import Graph, Op, Role, Use, Value, port
 from shardprop.ir.origin import Origin
-from shardprop.passes.casts import hoist_casts
-from shardprop.passes.tidy import tidy
-from shardprop.sharding.layout import Pin, Sizes
+from shardprop.sharding.layout import Layout, Pin, Shape, Sizes
 
 REWRITES = {
     name: rewrite
@@ -28,53 +28,80 @@ class ArgumentSpec(NamedTuple):
     pin: Pin | None = None
     distributed: bool = False  # a DistTensor, which can be stored uneven or partial
 
+    def stored_layout(self, shape: Shape, sizes: Sizes) -> Layout:
+        """The pinned layout, as far as the argument can be passed in it."""
+        assert self.pin
+        return self.pin.layout if self.distributed else self.pin.layout.storable(shape, sizes)
+
+
+class Boundary(NamedTuple):
+    """What the caller asks of a whole function.
+
+    Attributes:
+        state: from a result to the argument whose next value it is, and whose layout it shares.
+        alike: from a result to an argument whose layout it may as well share.
+    """
+
+    arguments: Sequence[ArgumentSpec]
+    results: Sequence[ArgumentSpec]
+    state: Mapping[int, int] = MappingProxyType({})
+    alike: Mapping[int, int] = MappingProxyType({})
+
+    @staticmethod
+    def free(closed: Any) -> Boundary:
+        """Nothing is pinned, and nothing is state."""
+        arguments = [ArgumentSpec(f"operand {i}") for i in range(len(closed.in_avals))]
+        return Boundary(arguments, [ArgumentSpec("a result")] * len(closed.out_avals))
+
 
 def build_graph(
     closed: Any,
     sizes: Sizes,
-    platform: str,
-    ruled: Collection[str],
-    arguments: Sequence[ArgumentSpec],
-    results: Sequence[ArgumentSpec],
-    state: Mapping[int, int],
-    captured: Mapping[int, ArgumentSpec],
+    backend: Backend,
+    boundary: Boundary,
+    captured: Mapping[int, ArgumentSpec] = MappingProxyType({}),
 ) -> Graph:
-    """`state` maps a result to the argument whose layout it shares.
-
-    `captured` lists the jaxpr's constants that become further arguments, after the others.
-    """
+    """`captured` lists the jaxpr's constants that become further arguments, after the others."""
     jaxpr, consts = compat.without_dead_code(closed)
     variables = [*jaxpr.invars, *(jaxpr.constvars[index] for index in captured)]
-    ports = [port([], [Value(var.aval)], Origin(), "boundary") for var in variables]
-    context = Context(REWRITES, ruled, sizes, platform)
-    builder = Builder(context, [each.outputs[0] for each in ports], Origin())
-    values = []
-    for each, spec in zip(ports, [*arguments, *captured.values()], strict=True):
-        (value,) = each.outputs
-        value.name = spec.path
-        if spec.pin:
-            stored = (
-                spec.pin.layout
-                if spec.distributed
-                else spec.pin.layout.storable(value.shape, sizes)
-            )
-            each.pins = [Pin(stored, spec.pin.open)]
-            if stored != spec.pin.layout:  # it enters replicated and is cut inside
-                value = calls.constrain(builder, value, spec.pin)
-        values.append(value)
-    hoisted = dict(zip(captured, values[len(arguments) :]))
+    entries = [port([], [Value(var.aval)], Origin(), Role.BOUNDARY) for var in variables]
+    context = Context(REWRITES, sizes, backend)
+    builder = Builder(context, [each.outputs[0] for each in entries], Origin())
+    specs = [*boundary.arguments, *captured.values()]
+    values = [_enter(builder, each, spec) for each, spec in zip(entries, specs, strict=True)]
+
+    count = len(boundary.arguments)
+    hoisted = dict(zip(captured, values[count:]))
     constants = [
         hoisted.get(index) or context.constant(const, var.aval)
         for index, (const, var) in enumerate(zip(consts, jaxpr.constvars))
     ]
-    outputs = builder.read(jaxpr, constants + values[: len(arguments)])
+    outputs = builder.read(jaxpr, constants + values[:count])
+
     exits = []
-    for index, (value, spec) in enumerate(zip(outputs, results, strict=True)):
-        each = ports[state[index]] if index in state else port([], [], Origin(), "boundary")
-        each.pins = [spec.pin] if spec.pin else each.pins
+    for index, (value, spec) in enumerate(zip(outputs, boundary.results, strict=True)):
+        if index in boundary.state:
+            each = entries[boundary.state[index]]
+        else:
+            each = port([], [], Origin(), Role.BOUNDARY)
+        if spec.pin:
+            each.pins = [spec.pin]
         builder.block.results.append(Use(each, len(each.inputs)))
         each.inputs.append(value)
         exits.append(each.adopt_outputs())
-    hoist_casts(builder.block)
-    tidy(builder.block)
-    return Graph(builder.block, ports, exits)
+    alike = [(entries[argument], exits[result]) for result, argument in boundary.alike.items()]
+    builder.block.count_trips()
+    return Graph(builder.block, entries, exits, alike)
+
+
+def _enter(builder: Builder, entry: Op, spec: ArgumentSpec) -> Value:
+    """Name and pin an argument's port, and return the value that the function sees."""
+    (value,) = entry.outputs
+    value.name = spec.path
+    if not spec.pin:
+        return value
+    stored = spec.stored_layout(value.shape, builder.context.sizes)
+    entry.pins = [Pin(stored, spec.pin.open)]
+    if stored == spec.pin.layout:
+        return value
+    return calls.constrain(builder, value, spec.pin)  # it enters replicated and is cut inside

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,10 @@ import numpy as np
 
 from shardprop import compat
 from shardprop.frontend.trace import trace, without_explicit_types
+from shardprop.hardware.backend import Backend
 from shardprop.ir.graph import Block, Op, Value
 from shardprop.ir.origin import Origin
+from shardprop.rules.registry import RULES
 from shardprop.sharding.layout import Sizes
 
 # Given an equation's operands, a rewrite returns its results, or None to keep it as it is.
@@ -38,9 +40,8 @@ class Context:
     """What all the blocks of one graph share."""
 
     rewrites: Mapping[str, Rewrite]
-    ruled: Collection[str]  # the primitives that have a rule
     sizes: Sizes
-    platform: str
+    backend: Backend
     constants: dict[object, Value] = field(default_factory=dict)
     moment: object = field(default_factory=object)  # see `Kernel.has_changed`
 
@@ -95,9 +96,9 @@ class Builder:
 
     def _expand(self, eqn: Any, inputs: list[Value]) -> list[Value] | None:
         """Read a library's primitive as the JAX function that it is lowered to."""
-        if eqn.primitive.name in self.context.ruled:
+        if eqn.primitive.name in RULES:
             return None
-        fn = compat.lowering_function(eqn.primitive, self.context.platform)
+        fn = compat.lowering_function(eqn.primitive, self.context.backend.platform)
         if not fn or not f"{fn.__module__}.".startswith(_LIBRARIES):
             return None
         with eqn.ctx.manager:

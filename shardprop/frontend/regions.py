@@ -12,7 +12,7 @@ from jax import lax
 from shardprop import compat
 from shardprop.frontend.builder import Builder, Rewrite
 from shardprop.ir.constants import known
-from shardprop.ir.graph import Block, Op, Use, Value, port
+from shardprop.ir.graph import Block, Op, Role, Use, Value, port
 
 _VIEWS = "transpose", "reshape", "squeeze", "broadcast_in_dim"
 
@@ -45,7 +45,7 @@ def _yield(block: Block, ports: Sequence[Op], values: Sequence[Value]) -> None:
         each.adopt_outputs()
 
 
-def _entries(builder: Builder, values: Sequence[Value], role: str, copies: int = 1) -> list[Op]:
+def _entries(builder: Builder, values: Sequence[Value], role: Role, copies: int = 1) -> list[Op]:
     return [port([v], [v.like() for _ in range(copies)], builder.origin, role) for v in values]
 
 
@@ -79,14 +79,14 @@ def _hoist(builder: Builder, blocks: Sequence[Block], consts: Sequence[Op]) -> l
     for source, value in [(outside(value), value) for value in needed]:
         copies = [*(value.like() for _ in blocks[:-1]), value]
         value.folded = ...
-        ports.append(port([source], copies, builder.origin, "constant"))
+        ports.append(port([source], copies, builder.origin, Role.CONSTANT))
     for index, block in enumerate(blocks):
         block.params[len(consts) : len(consts)] = [each.outputs[index] for each in ports]
     return ports
 
 
 def barrier(builder: Builder, values: Sequence[Value]) -> list[Value]:
-    ports = _entries(builder, values, "barrier")
+    ports = _entries(builder, values, Role.BARRIER)
     return _region(builder, "barrier", ports, ports)
 
 
@@ -98,12 +98,12 @@ def _scan(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
         return inputs[fixed : fixed + carried] + builder.call(
             lambda: [lax.full_like(a, 0) for a in empty]
         )
-    consts = _entries(builder, inputs[:fixed], "constant")
-    carries = _entries(builder, inputs[fixed : fixed + carried], "carry", 2)
+    consts = _entries(builder, inputs[:fixed], Role.CONSTANT)
+    carries = _entries(builder, inputs[fixed : fixed + carried], Role.CARRY, 2)
     slices = [
-        port([x], [x.like(x.shape[1:])], origin, "scanned") for x in inputs[fixed + carried :]
+        port([x], [x.like(x.shape[1:])], origin, Role.SCANNED) for x in inputs[fixed + carried :]
     ]
-    stacks = [port([], [Value(var.aval)], origin, "stacked") for var in eqn.outvars[carried:]]
+    stacks = [port([], [Value(var.aval)], origin, Role.STACKED) for var in eqn.outvars[carried:]]
     body = builder.nested([each.outputs[0] for each in consts + carries + slices])
     _yield(body.block, carries + stacks, body.inline(params["jaxpr"], body.block.params))
     body.block.trips = params["length"]
@@ -117,15 +117,15 @@ def _scan(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
 def _while(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     params = eqn.params
     tests, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    consts = _entries(builder, inputs[:fixed], "constant", 2)
-    carries = _entries(builder, inputs[fixed:], "carry", 3)
+    consts = _entries(builder, inputs[:fixed], Role.CONSTANT, 2)
+    carries = _entries(builder, inputs[fixed:], Role.CARRY, 3)
     test, body = (builder.nested([p.outputs[i] for p in consts + carries]) for i in (0, 1))
 
     def predicate(inside: Builder) -> Value:
         values = inside.block.params
         return inside.inline(params["cond_jaxpr"], values[:tests] + values[fixed:])[0]
 
-    going, decision = predicate(test), port([], [], builder.origin, "predicate")
+    going, decision = predicate(test), port([], [], builder.origin, Role.PREDICATE)
     _yield(test.block, [decision], [going])
     updated = body.inline(params["body_jaxpr"], body.block.params[tests:])
     if going.shape:  # a vmapped loop: those that have finished keep their state
@@ -152,7 +152,7 @@ def _counted_trips(going: Value) -> int | None:
     if going.shape or not test or test.name != "lt" or not test.inputs[0].producer:
         return None
     carry = test.inputs[0].producer.op
-    if carry.params.get("role") != "carry" or not carry.inputs[1].producer:
+    if carry.role is not Role.CARRY or not carry.inputs[1].producer:
         return None
     increment = carry.inputs[1].producer.op
     if increment.name != "add" or increment.inputs[0] is not carry.outputs[1]:
@@ -167,19 +167,20 @@ def _cond(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     branches, (index, *operands) = eqn.params["branches"], inputs
     if platforms := eqn.params.get("branches_platforms"):
         return builder.inline(branches[_platform_index(builder, platforms)], operands)
-    fed = _entries(builder, operands, "constant", len(branches))
-    results = [port([], [Value(var.aval)], builder.origin, "branch") for var in eqn.outvars]
+    fed = _entries(builder, operands, Role.CONSTANT, len(branches))
+    results = [port([], [Value(var.aval)], builder.origin, Role.BRANCH) for var in eqn.outvars]
     blocks = []
     for number, branch in enumerate(branches):
         inside = builder.nested([each.outputs[number] for each in fed])
         _yield(inside.block, results, inside.inline(branch, inside.block.params))
         blocks.append(inside.block)
-    chooser = port([index], [], builder.origin, "predicate")
+    chooser = port([index], [], builder.origin, Role.PREDICATE)
     return _region(builder, "cond", [chooser, *fed], results, blocks)
 
 
 def _platform_index(builder: Builder, platforms: Sequence[Sequence[str] | None]) -> int:
-    ours = {builder.context.platform} | ({"gpu"} if builder.context.platform == "cuda" else set())
+    backend = builder.context.backend
+    ours = {backend.platform, *backend.aliases}
     return next(i for i, names in enumerate(platforms) if names is None or ours & set(names))
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from shardprop.hardware.backend import Backend, are_cpus, backend_for
 from shardprop.hardware.presets import Hardware
 from shardprop.sharding.layout import Axes, Sizes
 
@@ -35,15 +36,21 @@ _HALO_LATENCY = 1 / 8
 class Cluster:
     """Hardware arranged as a mesh: it knows which axes cross from one node to another."""
 
-    def __init__(self, hardware: Hardware, sizes: Sizes, nodes: tuple[int, ...]) -> None:
-        self.hardware, self.sizes, self.nodes = hardware, sizes, nodes
+    def __init__(
+        self, hardware: Hardware, backend: Backend, sizes: Sizes, nodes: tuple[int, ...]
+    ) -> None:
+        self.hardware = hardware
+        self.backend = backend
+        self.sizes = sizes
+        self.nodes = nodes  # the node of each device, in the mesh's order
         self._rates: dict[tuple[str, Axes], tuple[float, float]] = {}
 
     @staticmethod
     def of(mesh: Mesh | AbstractMesh, hardware: Hardware) -> Cluster:
         nodes = _nodes(mesh, hardware)
         numbers = {node: number for number, node in enumerate(dict.fromkeys(nodes))}
-        return Cluster(hardware, Sizes(mesh.shape), tuple(numbers[node] for node in nodes))
+        numbered = tuple(numbers[node] for node in nodes)
+        return Cluster(hardware, backend_for(mesh, hardware), Sizes(mesh.shape), numbered)
 
     def seconds(self, send: Send) -> float:
         latency, bandwidth = self.rates(send.kind, send.axes)
@@ -77,7 +84,7 @@ def _nodes(mesh: Mesh | AbstractMesh, hardware: Hardware) -> list[Any]:
     if isinstance(mesh, AbstractMesh):
         return [position // (per_node or mesh.size) for position in range(mesh.size)]
     devices = list(mesh.devices.flat)
-    if devices[0].platform == "cpu" and mesh.is_multi_process:
+    if are_cpus(mesh) and mesh.is_multi_process:
         return [device.process_index for device in devices]
     slices = [getattr(device, "slice_index", 0) for device in devices]
     if per_node is None or len(set(slices)) > 1:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardprop import compat
-from shardprop.ir.graph import Op, Value
+from shardprop.ir.graph import Op, Role, Value
 
 _MOST_ELEMENTS = 1 << 20
 _MOST_DEPTH = 32
@@ -58,7 +58,7 @@ def _fold(value: Value, depth: int) -> np.ndarray | None:
         return np.asarray(value.constant, value.dtype) if small else None
     op = value.producer.op
     if op.name == "port":
-        same = op.params["role"] in ("constant", "barrier")
+        same = op.role in (Role.CONSTANT, Role.BARRIER)
         return known(op.inputs[0], depth + 1) if same else None
     if op.name not in _FOLDS:
         return None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +14,24 @@ import jax
 from shardprop import compat
 from shardprop.ir.origin import Origin
 from shardprop.sharding.layout import Pin, Shape
+
+# What planning assumes of a loop whose length is only known when it runs. It is a guess: enough
+# trips that a reshard is worth hoisting, and few enough that the code around the loop still counts.
+UNKNOWN_TRIPS = 10
+
+
+class Role(enum.StrEnum):
+    """What a port does. Plan files hold these names."""
+
+    BOUNDARY = "boundary"  # an argument or a result of the program, or both if it is state
+    CONSTANT = "constant"  # enters a loop or a branch, and does not change there
+    CARRY = "carry"  # a loop's state: its operands are the first value and the next
+    SCANNED = "scanned"  # a stack, of which each trip of a scan reads one layer
+    STACKED = "stacked"  # a stack, of which each trip writes one
+    PREDICATE = "predicate"  # says whether a loop goes on, or which branch runs
+    BRANCH = "branch"  # a result of whichever branch runs
+    BARRIER = "barrier"  # passes through a checkpoint, or another optimisation barrier
+    KEPT = "kept"  # a holder: how a value waits for its several readers
 
 
 class Use(NamedTuple):
@@ -34,9 +54,10 @@ class Value:
 
     def __init__(self, aval: Any, constant: Any = None) -> None:
         self.aval, self.constant = aval, constant
-        self.shape: Shape = () if self.opaque else aval.shape
-        self.dtype: Any = None if self.opaque else aval.dtype
-        self.itemsize: int = 0 if self.opaque else aval.dtype.itemsize
+        opaque = not isinstance(aval, compat.ShapedArray)
+        self.shape: Shape = () if opaque else aval.shape
+        self.dtype: Any = None if opaque else aval.dtype
+        self.itemsize: int = 0 if opaque else aval.dtype.itemsize
         self.producer: Use | None = None
         self.folded: Any = ...  # filled in by `constants.known`
         self.name = ""  # an argument's path
@@ -45,7 +66,7 @@ class Value:
     @property
     def opaque(self) -> bool:
         """Whether this is a Ref, a token or another type that has no layout."""
-        return not isinstance(self.aval, compat.ShapedArray)
+        return self.dtype is None
 
     @property
     def offloaded(self) -> bool:
@@ -86,6 +107,7 @@ class Op:
     has_effects: bool = False
     outside: bool = False  # it has no local form, so XLA partitions it, between manual regions
     pins: Sequence[Pin] = ()  # for each tensor, or one for all
+    role: Role | None = None  # only a port has one
     ports: Sequence[Op] = ()
     blocks: Sequence[Block] = ()
     feeds: Sequence[Use] = ()  # the ports that take a region's inputs
@@ -102,7 +124,12 @@ class Op:
     @property
     def trips(self) -> float:
         """How often it runs in one call. A port only renames, so it counts once."""
-        return self.outputs[0].trips if self.outputs and self.name != "port" else 1.0
+        return self.outputs[0].trips if self.outputs and not self.role else 1.0
+
+    def with_tensors(self, inputs: list[Value], outputs: list[Value]) -> Op:
+        """The same operation on other values. A region's ports and blocks are left out."""
+        traits = self.primitive, self.has_effects, self.outside, self.pins, self.role
+        return Op(self.name, inputs, outputs, self.params, self.origin, *traits)
 
     def adopt_outputs(self) -> Op:
         for index, value in enumerate(self.outputs, len(self.inputs)):
@@ -132,6 +159,16 @@ class Block:
             else:
                 yield op
 
+    def count_trips(self, trips: float = 1.0) -> None:
+        """Tell each value how often it is computed, if this block runs `trips` times."""
+        for value in self.params:
+            value.trips = trips
+        for op in self.ops:
+            for value in op.outputs:
+                value.trips = trips
+            for inner in op.blocks:
+                inner.count_trips(trips * expected_trips(op, inner))
+
     def regions(self) -> Iterator[Op]:
         for op in self.ops:
             if op.ports:
@@ -140,38 +177,68 @@ class Block:
                 yield from block.regions()
 
 
+def expected_trips(region: Op, block: Block) -> float:
+    """How often a block runs each time that its region does, as far as planning can tell."""
+    if region.name == "cond":
+        # Each branch is as likely as another, so a reshard that only one needs stays inside it.
+        return 1 / len(region.blocks)
+    return UNKNOWN_TRIPS if block.trips is None else block.trips
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
-    """A whole program.
+    """A whole program. It never changes once it has been read: a pass makes a new one.
 
     Attributes:
         arguments, results: a port for each. An argument and its next state share one.
-        alike: pairs of ports that should match, where that costs nothing.
-        uses: the readers of each value.
-        holders: for each value with several readers, a port that chooses how it is kept for them.
-            A reshard to that layout is then made, and paid for, once.
-        regions: the loop, branch or barrier that each port inside the program belongs to.
-        nodes: every operation and port that has a layout to choose, in program order.
+        alike: pairs of an argument's and a result's ports that should match, if that is free.
     """
 
-    def __init__(self, body: Block, arguments: list[Op], results: list[Op]) -> None:
-        self.body, self.arguments, self.results = body, arguments, results
-        self.alike: list[tuple[Op, Op]] = []
-        self.uses: dict[Value, list[Use]] = {}
-        ops = list(dict.fromkeys([*arguments, *body.walk(), *results]))
-        for op in ops:
+    body: Block
+    arguments: Sequence[Op]
+    results: Sequence[Op]
+    alike: Sequence[tuple[Op, Op]]
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """Every operation and port at any depth, in program order."""
+        return list(dict.fromkeys([*self.arguments, *self.body.walk(), *self.results]))
+
+    @cached_property
+    def uses(self) -> dict[Value, list[Use]]:
+        """The readers of each value."""
+        uses: dict[Value, list[Use]] = {}
+        for op in self.ops:
             for index, value in enumerate(op.inputs):
-                self.uses.setdefault(value, []).append(Use(op, index))
-        self.regions = {each: region for region in body.regions() for each in region.ports}
-        self.holders: dict[Value, Op] = {}
-        self.nodes: list[Op] = []
-        for op in ops:
-            self.nodes.append(op)
+                uses.setdefault(value, []).append(Use(op, index))
+        return uses
+
+    @cached_property
+    def holders(self) -> dict[Value, Op]:
+        """For each value with several readers, a port that chooses how it is kept for them. A
+        reshard to that layout is then made, and paid for, once."""
+        holders = {}
+        for op in self.ops:
             for value in op.outputs:
                 uses = self.uses.get(value, ())
                 if len(uses) > 1 and uses[0].op is not uses[-1].op:
-                    self.holders[value] = port([value], [value.like()], op.origin, "kept")
-                    self.nodes.append(self.holders[value])
+                    holders[value] = port([value], [value.like()], op.origin, Role.KEPT)
+        return holders
+
+    @cached_property
+    def nodes(self) -> list[Op]:
+        """All that has a strategy to choose: `ops`, each followed by its results' holders."""
+        nodes = []
+        for op in self.ops:
+            nodes.append(op)
+            nodes += [self.holders[value] for value in op.outputs if value in self.holders]
+        return nodes
+
+    @cached_property
+    def regions(self) -> dict[Op, Op]:
+        """The loop, branch or barrier that each port inside the program belongs to."""
+        return {each: region for region in self.body.regions() for each in region.ports}
 
 
-def port(inputs: list[Value], outputs: list[Value], origin: Origin, role: str) -> Op:
-    return Op("port", inputs, outputs, {"role": role}, origin).adopt_outputs()
+def port(inputs: list[Value], outputs: list[Value], origin: Origin, role: Role) -> Op:
+    return Op("port", inputs, outputs, {}, origin, role=role).adopt_outputs()

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from shardprop.hardware.backend import CPU
 from shardprop.rules.reductions import extreme_over
 from shardprop.rules.shard import Shard
 from shardprop.schedule.build import Program, Task, lockstep_axes
@@ -59,7 +60,7 @@ def _while(
             return going
         if manual is None:
             return going[tuple(map(slice, copy.value.shape))].any()
-        shard = Shard(use.op, [copy.layout], {}, manual)
+        shard = Shard(use.op, [copy.layout], {}, manual, CPU)
         for dim in range(going.ndim):
             going = shard.fill(going, 0, dim, False)
         axes = lockstep_axes(task)

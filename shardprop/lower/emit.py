@@ -15,10 +15,10 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from shardprop import compat
+from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import Op
 from shardprop.lower import control
-from shardprop.lower.products import as_matrices
 from shardprop.resharding.run import run_step, run_together
 from shardprop.rules.shard import bind
 from shardprop.schedule.build import Program, ShardedValue, Task
@@ -34,8 +34,8 @@ class _Values(dict[ShardedValue, Any]):
 class Emitter:
     """`mesh` must have Auto axes."""
 
-    def __init__(self, mesh: Mesh | AbstractMesh, platform: str) -> None:
-        self.mesh, self.sizes, self.platform = mesh, Sizes(mesh.shape), platform
+    def __init__(self, mesh: Mesh | AbstractMesh, backend: Backend) -> None:
+        self.mesh, self.sizes, self.backend = mesh, Sizes(mesh.shape), backend
 
     def program(
         self, program: Program, arguments: Sequence[Any], avals: Sequence[Any]
@@ -95,7 +95,9 @@ class Emitter:
             with batch[0].origin.restored(), _types_of(batch[0]):
                 if len(batch) > 1:
                     moves = [(task.step, task.inputs[0].value.shape) for task in batch if task.step]
-                    moved = run_together(moves, self.sizes, operands, batch[0].inputs[0].read)
+                    moved = run_together(
+                        moves, self.sizes, self.backend, operands, batch[0].inputs[0].read
+                    )
                     results = [_cast(x, task.outputs[0]) for x, task in zip(moved, batch)]
                 else:
                     if after := [values[copy] for copy in batch[0].after]:
@@ -111,7 +113,9 @@ class Emitter:
             if task.step.kind == "mask" and is_zero(value):
                 return jnp.zeros(target.layout.local_shape(value.shape, self.sizes), target.dtype)
             x = _array(operands[0], value.dtype)
-            return _cast(run_step(task.step, value.shape, self.sizes, x, source.read), target)
+            return _cast(
+                run_step(task.step, value.shape, self.sizes, self.backend, x, source.read), target
+            )
         if task.cast:
             return _cast(_array(operands[0], task.inputs[0].dtype), task.outputs[0])
         if task.fence or task.op.name == "barrier":
@@ -127,7 +131,7 @@ class Emitter:
             results = run(task.op, *map(self._pinned, operands, task.inputs))
             results = results if task.op.primitive.multiple_results else [results]
             return list(map(self._pinned, results, task.outputs))
-        return _on_shard(task, operands, self.platform)
+        return _on_shard(task, operands)
 
     def _pinned(self, x: Any, copy: ShardedValue) -> Any:
         if not copy.value.shape or not copy.value.itemsize:
@@ -169,14 +173,12 @@ def _retyped(op: Op, dtype: Any) -> Op:
     return dataclasses.replace(op, params=params)
 
 
-def _on_shard(task: Task, operands: list[Any], platform: str) -> Any:
+def _on_shard(task: Task, operands: list[Any]) -> Any:
     assert task.strategy
     space, op = task.strategy.space, task.op
     if task.outputs and task.outputs[0].bits:
         op = _retyped(op, task.outputs[0].dtype)
     local = space.rule.local
-    if not local and platform == "cpu" and task.op.name == "dot_general":
-        local = as_matrices
     if not local and not any(space.factors[c.factor].fill for c in task.strategy.claims):
         return bind(op, *operands)
     shard = task.strategy.shard(op)

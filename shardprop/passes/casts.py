@@ -1,76 +1,102 @@
-"""Moves the narrowing cast of a weight out of the scans and checkpoints that read it.
+"""Hoists the narrowing cast of a weight out of the scans and checkpoints that read it.
 
-The forward and the backward pass then read one value, which the planner can gather once for
-both. Where it does not, the schedule puts the cast back inside, so that nothing more is stored.
+Mixed-precision code casts each layer's weight where it uses it, once in each pass:
+
+    scan(lambda x, w: x @ bf16(w), ws)          narrow = bf16(ws)
+    ...                                    ->   scan(lambda x, w: x @ w, narrow)
+    scan(lambda g, w: g @ bf16(w).T, ws)        scan(lambda g, w: g @ w.T, narrow)
+
+Both passes now read one value, which the planner can gather once for both. Where it does not, the
+schedule sinks the cast back inside, so that `narrow` is never stored.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from shardprop.ir.graph import Block, Op, Value
+from shardprop.ir.graph import Block, Graph, Op, Role, Value
+from shardprop.passes.edit import edit_blocks
 
-ROLES = "barrier", "scanned"
+# The ports by which a layer's weight reaches a pass over the model.
+WEIGHT_PORTS = Role.BARRIER, Role.SCANNED
 
 
-def narrows(op: Op) -> bool:
+def is_narrowing_cast(op: Op) -> bool:
     if op.name != "convert_element_type":
         return False
     old, new = op.tensors
-    return new.itemsize < old.itemsize and all(
-        jnp.issubdtype(v.dtype, np.floating) for v in (old, new)
-    )
+    floats = jnp.issubdtype(old.dtype, np.floating) and jnp.issubdtype(new.dtype, np.floating)
+    return floats and new.itemsize < old.itemsize
 
 
 def is_weight(value: Value) -> bool:
     """Whether a value is an argument, or a cast or a layer of one."""
     while not value.name and value.producer:
         op = value.producer.op
-        if op.params.get("role") not in ROLES and not narrows(op):
-            break
+        if op.role not in WEIGHT_PORTS and not is_narrowing_cast(op):
+            return False
         value = op.inputs[0]
     return bool(value.name)
 
 
-def _only_casts(block: Block) -> dict[Value, Op]:
-    """The values that nothing reads but one narrowing cast."""
+def hoist_casts(graph: Graph) -> Graph:
+    """Inner blocks go first, so a cast leaves a checkpoint, and then the scan around that."""
+    return edit_blocks(graph, _hoist_into)
+
+
+def _hoist_into(block: Block) -> None:
+    # What passes a barrier is read later in this block. What a scan slices is read in its body.
+    after_barriers = _sole_casts(block)
+    casts: dict[tuple[Value, Any], Value] = {}  # those that the block has made so far
+    hoisted: set[Op] = set()
+    ops: list[Op] = []
+    for op in block.ops:
+        if op in hoisted:
+            continue
+        if is_narrowing_cast(op):
+            casts[op.inputs[0], op.outputs[0].dtype] = op.outputs[0]
+        behind = _sole_casts(op.blocks[0]) if op.name == "scan" else after_barriers
+        for index, (port, _) in enumerate(op.feeds):
+            if port.role not in WEIGHT_PORTS:
+                continue
+            weight, cast = port.inputs[0], behind.get(port.outputs[0])
+            if cast is None or not is_weight(weight):
+                continue
+            (inside,) = cast.outputs
+            if (weight, inside.dtype) not in casts:
+                outside = casts[weight, inside.dtype] = inside.like(weight.shape)
+                ops.append(cast.with_tensors([weight], [outside]).adopt_outputs())
+            _reconnect(op, index, casts[weight, inside.dtype], inside)
+            hoisted.add(cast)
+        for body in op.blocks:
+            body.ops = [each for each in body.ops if each not in hoisted]
+        ops.append(op)
+    block.ops = ops
+
+
+def _sole_casts(block: Block) -> dict[Value, Op]:
+    """The values that nothing reads but one narrowing cast, and that cast."""
     readers: dict[Value, list[Op]] = defaultdict(list)
     for op in block.ops:
         for value in op.inputs:
             readers[value].append(op)
     for use in block.results:
         readers[use.value].append(use.op)
-    return {value: ops[0] for value, ops in readers.items() if len(ops) == 1 and narrows(ops[0])}
+    return {
+        value: ops[0]
+        for value, ops in readers.items()
+        if len(ops) == 1 and is_narrowing_cast(ops[0])
+    }
 
 
-def hoist_casts(block: Block) -> None:
-    for op in block.ops:
-        for inner in op.blocks:
-            hoist_casts(inner)
-    casts, made, ops, moved = _only_casts(block), dict[object, Value](), [], set()
-    for op in block.ops:
-        if narrows(op):
-            made[op.inputs[0], op.outputs[0].dtype] = op.outputs[0]
-        inside = _only_casts(op.blocks[0]) if op.name == "scan" else casts
-        for index, (port, _) in enumerate(op.feeds):
-            cast, source = port.outputs and inside.get(port.outputs[0]), port.inputs[0]
-            if not cast or port.params["role"] not in ROLES or not is_weight(source):
-                continue
-            (result,) = cast.outputs
-            if (source, result.dtype) not in made:
-                whole = made[source, result.dtype] = result.like(source.shape)
-                ops.append(
-                    dataclasses.replace(cast, inputs=[source], outputs=[whole]).adopt_outputs()
-                )
-            op.inputs[index] = port.inputs[0] = made[source, result.dtype]
-            port.outputs[0] = (op.blocks[0].params if op.blocks else op.outputs)[index] = result
-            port.adopt_outputs()
-            moved.add(cast)
-        for inner in op.blocks:
-            inner.ops = [each for each in inner.ops if each not in moved]
-        ops += [] if op in moved else [op]
-    block.ops = ops
+def _reconnect(region: Op, index: int, outside: Value, inside: Value) -> None:
+    """Make a region take `outside` as its `index`th operand, and hand it on as `inside`."""
+    port = region.feeds[index].op
+    region.inputs[index] = port.inputs[0] = outside
+    arrivals = region.blocks[0].params if region.blocks else region.outputs
+    arrivals[index] = port.outputs[0] = inside
+    port.adopt_outputs()

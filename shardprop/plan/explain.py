@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-from shardprop.ir.graph import Graph, Op, Use, Value
+from shardprop.ir.graph import Graph, Op, Role, Use, Value
 from shardprop.resharding.resharder import Step
 from shardprop.rules.vocabulary import Work
 from shardprop.schedule.build import Task
@@ -28,15 +28,15 @@ _OPERATIONS = {
     "add_any": "sum of gradients",
 }
 _PORTS = {
-    "kept": "next reader",
-    "constant": "loop",
-    "predicate": "loop or branch",
-    "branch": "branch",
-    "boundary": "result",
-    "carry": "loop",
-    "scanned": "scan",
-    "stacked": "scan",
-    "barrier": "checkpoint",
+    Role.KEPT: "next reader",
+    Role.CONSTANT: "loop",
+    Role.PREDICATE: "loop or branch",
+    Role.BRANCH: "branch",
+    Role.BOUNDARY: "result",
+    Role.CARRY: "loop",
+    Role.SCANNED: "scan",
+    Role.STACKED: "scan",
+    Role.BARRIER: "checkpoint",
 }
 
 
@@ -51,7 +51,7 @@ class Explainer:
         while not value.name and value.producer:
             op = value.producer.op
             passes = op.name in ("convert_element_type", "constraint", "transpose", "reshape")
-            if not (passes or op.params.get("role") in ("constant", "scanned", "barrier", "carry")):
+            if not (passes or op.role in (Role.CONSTANT, Role.SCANNED, Role.BARRIER, Role.CARRY)):
                 break
             value = op.inputs[0]
         return value.name
@@ -133,7 +133,7 @@ class Explainer:
 
     def _reader(self, value: Value, owner: Use) -> Use:
         """The use that a reshard serves: for a kept copy, one that wants it as it is kept."""
-        if owner.op.params.get("role") != "kept":
+        if owner.op.role is not Role.KEPT:
             return owner
         kept, uses = self.chosen[owner.op].layouts[0], self.graph.uses[value]
         return next(
@@ -185,6 +185,6 @@ class Explainer:
 
 
 def _noun(op: Op) -> str:
-    if op.name == "port":
-        return _PORTS[op.params["role"]]
+    if op.role:
+        return _PORTS[op.role]
     return _OPERATIONS.get(op.name, op.name)

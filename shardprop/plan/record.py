@@ -91,7 +91,7 @@ class Recorder:
         ]
         flops, traffic, _ = strategy.effort
         seconds = self.cluster.hardware.compute_seconds(flops, traffic) * op.trips
-        name = f"port:{op.params['role']}" if op.name == "port" else op.name
+        name = f"port:{op.role}" if op.role else op.name
         operands = tuple(tensor.type for tensor in tensors[:count])
         return Operation(
             name,

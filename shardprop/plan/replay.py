@@ -7,9 +7,9 @@ from typing import Any
 
 from shardprop.cost.memory import Memory
 from shardprop.errors import ShardingError
-from shardprop.frontend.build import ArgumentSpec
+from shardprop.frontend.build import ArgumentSpec, Boundary
 from shardprop.ir.digest import digest
-from shardprop.ir.graph import Graph, Use, Value
+from shardprop.ir.graph import Graph, Role, Use, Value
 from shardprop.plan.data import PlanData, Tensor
 from shardprop.resharding.resharder import Resharder
 from shardprop.schedule.build import schedule
@@ -27,17 +27,11 @@ def _stale(plan: PlanData, difference: str) -> ShardingError:
     )
 
 
-def check_boundary(
-    plan: PlanData,
-    closed: Any,
-    sizes: Sizes,
-    arguments: Sequence[ArgumentSpec],
-    results: Sequence[ArgumentSpec],
-) -> None:
+def check_boundary(plan: PlanData, closed: Any, sizes: Sizes, boundary: Boundary) -> None:
     if plan.mesh != sizes:
         raise _stale(plan, f"it is for the mesh {plan.mesh}, and this is {sizes}")
-    _check_specs(plan, "argument", plan.arguments, arguments, closed.in_avals)
-    _check_specs(plan, "result", plan.results, results, closed.out_avals)
+    _check_specs(plan, "argument", plan.arguments, boundary.arguments, closed.in_avals)
+    _check_specs(plan, "result", plan.results, boundary.results, closed.out_avals)
 
 
 def _check_specs(
@@ -57,11 +51,7 @@ def _check_specs(
                 plan, f"the {kind} {tensor.name} was {shown[0]}, and is now {spec.path}, {shown[1]}"
             )
         if spec.pin:
-            wanted = (
-                spec.pin.layout
-                if spec.distributed
-                else spec.pin.layout.storable(value.shape, plan.mesh)
-            )
+            wanted = spec.stored_layout(value.shape, plan.mesh)
             dims = [
                 tensor.layout.dims[d] if d in spec.pin.open else c
                 for d, c in enumerate(wanted.dims)
@@ -96,7 +86,7 @@ def replay(
         raise _stale(plan, _first_difference(plan, graph))
     # Donation and pins change which ports there are, but not the operations between them.
     decisions = [each for each in saved if each.name != "port:boundary"]
-    nodes = [op for op in graph.nodes if op.params.get("role") != "boundary"]
+    nodes = [op for op in graph.nodes if op.role is not Role.BOUNDARY]
     chosen = {
         op: table.of[op].get(tuple(Claim(*c) for c in each.claims))
         for op, each in zip(nodes, decisions)

@@ -10,23 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from shardprop.hardware.backend import Backend, is_narrow_float
+
 
 def is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def is_widened_on_cpu(dtype: Any) -> bool:
-    """XLA's CPU back end sends these floats at twice their width."""
-    return jnp.issubdtype(dtype, np.floating) and dtype.itemsize <= 2 and dtype != np.float16
-
-
-def on_bits(fn: Callable[..., Any], *operands: Array) -> Any:
+def on_bits(backend: Backend, fn: Callable[..., Any], *operands: Array) -> Any:
     """Apply a function that only moves data. Keys pass through it with one more dimension."""
-    dtype, device = operands[0].dtype, jax.sharding.get_abstract_mesh().abstract_device
+    dtype = operands[0].dtype
     if is_key(dtype):
         moved = fn(*map(jax.random.key_data, operands))
         return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(operands[0]))
-    if is_widened_on_cpu(dtype) and device and device.device_kind == "cpu":
+    if backend.alters_narrow_floats and is_narrow_float(dtype):
         words = f"uint{jnp.finfo(dtype).bits}"
         moved = fn(*(lax.bitcast_convert_type(x, words) for x in operands))
         return lax.bitcast_convert_type(moved, dtype)

@@ -173,7 +173,7 @@ class Resharder:
             return latency * rounds, share / bandwidth + copy / 4
         (send,) = step.sends(shape, 1 / math.prod(shape), self.sizes)
         changed = sum(old != new for old, new in zip(step.source.dims, step.target.dims))
-        if step.kind == "all_gather" and changed > 1 and self.cluster.hardware.platform == "cpu":
+        if step.kind == "all_gather" and changed > 1 and self.cluster.backend.slow_block_transposes:
             return latency, send.wire_bytes / bandwidth + copy  # sorting the blocks is a slow pass
         return latency * (_MERGED if step.kind == "all_reduce" else 1), send.wire_bytes / bandwidth
 

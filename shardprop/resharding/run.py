@@ -9,6 +9,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from shardprop.hardware.backend import Backend
 from shardprop.resharding import arrays, exchange
 from shardprop.resharding.resharder import Step
 from shardprop.resharding.run_exchange import run_exchange
@@ -17,24 +18,32 @@ from shardprop.sharding.layout import Axes, Cut, Layout, Shape, Sizes, axes_of
 _Placed = list[tuple[int, Cut]]  # cuts, each with its dimension
 
 
-def run_step(step: Step, shape: Shape, sizes: Sizes, x: Array, read: bool = False) -> Array:
+def run_step(
+    step: Step, shape: Shape, sizes: Sizes, backend: Backend, x: Array, read: bool = False
+) -> Array:
     """`read` says that each element of a partial sum is on one device, and zero on the others."""
     if read and step.adds:
-        return arrays.on_words(partial(run_step, step, shape, sizes), x)
+        return arrays.on_words(partial(run_step, step, shape, sizes, backend), x)
     if step.kind == "permute":
-        return run_exchange(exchange.between(shape, step.source, step.target, sizes), sizes, x)
+        return run_exchange(
+            exchange.between(shape, step.source, step.target, sizes), sizes, backend, x
+        )
     if step.kind == "all_reduce":
         return lax.psum(x, step.axes)
     if step.slices(shape, x.dtype.itemsize, sizes) > 1:
         source, target = (Layout(end.dims[1:], end.partial) for end in (step.source, step.target))
         layer = step._replace(source=source, target=target)
-        return lax.map(partial(run_step, layer, shape[1:], sizes), x)
+        return lax.map(partial(run_step, layer, shape[1:], sizes, backend), x)
     run = partial(_run, step, step.target.local_shape(shape, sizes), sizes)
-    return run(x) if step.kind in ("reduce_scatter", "mask") else arrays.on_bits(run, x)
+    return run(x) if step.kind in ("reduce_scatter", "mask") else arrays.on_bits(backend, run, x)
 
 
 def run_together(
-    steps: Sequence[tuple[Step, Shape]], sizes: Sizes, operands: Sequence[Array], read: bool
+    steps: Sequence[tuple[Step, Shape]],
+    sizes: Sizes,
+    backend: Backend,
+    operands: Sequence[Array],
+    read: bool,
 ) -> list[Array]:
     """Run all-reduces, all-gathers or reduce-scatters of one kind, axes and dtype as one."""
     kind, axes = steps[0][0][:2]
@@ -54,7 +63,7 @@ def run_together(
         flat = (
             add_up(lax.psum, flat)
             if kind == "all_reduce"
-            else arrays.on_bits(partial(lax.all_gather, axis_name=axes), flat)
+            else arrays.on_bits(backend, partial(lax.all_gather, axis_name=axes), flat)
         )
     if kind != "all_gather":
         parts = lax.split(flat, [math.prod(shape) for shape in shapes])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from shardprop.hardware.backend import Backend
 from shardprop.resharding import arrays
 from shardprop.resharding.exchange import Exchange, Round, Transfer
 from shardprop.sharding.layout import Sizes
@@ -17,8 +18,8 @@ _MOST_SLOT_ROUNDS = 5
 _LONGEST_CONSTANT = 1 << 14  # a mask that is read makes a faster loop than one that is computed
 
 
-def run_exchange(exchange: Exchange, sizes: Sizes, *operands: Array) -> Array:
-    return arrays.on_bits(_Runner(exchange, sizes).run, *operands)
+def run_exchange(exchange: Exchange, sizes: Sizes, backend: Backend, *operands: Array) -> Array:
+    return arrays.on_bits(backend, _Runner(exchange, sizes).run, *operands)
 
 
 class _Runner:

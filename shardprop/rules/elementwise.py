@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shardprop.ir.constants import scale_of
-from shardprop.ir.graph import Op
+from shardprop.ir.graph import Op, Role
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Rule, Terms, Work, label, linear
@@ -108,14 +108,14 @@ def _constraint(op: Op) -> Rule:
 @rule("port")
 def _port(op: Op) -> Rule:
     """Every dimension but the one that a scan steps along. Partial sums pass through."""
-    tensors, role = op.tensors, op.params["role"]
+    tensors, role = op.tensors, op.role
     rank = min(len(value.shape) for value in tensors)
     dims = [[None] * (len(v.shape) - rank) + list(range(rank)) for v in tensors]
     if any(value.size == 0 or not value.itemsize for value in tensors):
         return Rule(work=Work.VIEW)
-    if role == "predicate":
+    if role is Role.PREDICATE:
         return Rule(
             label(dims, dict.fromkeys(range(rank), Factor(fill=((0, False),)))), work=Work.VIEW
         )
-    sums = {} if role == "boundary" else linear(op, range(len(op.inputs)))
+    sums = {} if role is Role.BOUNDARY else linear(op, range(len(op.inputs)))
     return Rule(label(dims) | sums, work=Work.VIEW)

@@ -104,7 +104,7 @@ class Halos:
     def fetch(self, x: Array, fill: Any = None) -> Array:
         """The widened shard, with `fill` beyond the operand's ends, or anything if it is None."""
         for exchange in self.exchanges:
-            x = run_exchange(exchange, self.shard.sizes, x)
+            x = run_exchange(exchange, self.shard.sizes, self.shard.backend, x)
         for reach, exchange in zip(self.reaches, self.exchanges):
             size, last = self.whole[reach.dim], self.shard.sizes.count(exchange.axes) - 1
             if fill is not None and (

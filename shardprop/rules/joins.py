@@ -74,7 +74,7 @@ def _local_join(shard: Shard, *operands: Array) -> list[Array]:
         return [_lay_out(pieces, dim, operands) for pieces in scaled]
     joined, sources = [], [x for x in operands if jnp.ndim(x)]
     for tensor, (pieces, exchange) in enumerate(zip(results, _exchanges(shard)), len(operands)):
-        result, offset = run_exchange(exchange, shard.sizes, *sources), 0
+        result, offset = run_exchange(exchange, shard.sizes, shard.backend, *sources), 0
         for operand, _, length in pieces:
             if operand is None:
                 at = shard.positions(tensor, dim)
@@ -182,7 +182,9 @@ def _update(op: Op) -> Rule:
         return arrays.put(x, update, corner)
 
     def on_bits(shard: Shard, x: Array, update: Array, *starts: Array) -> Array:
-        return arrays.on_bits(lambda x, update: local(shard, x, update, *starts), x, update)
+        return arrays.on_bits(
+            shard.backend, lambda x, update: local(shard, x, update, *starts), x, update
+        )
 
     sends = lambda shard: halos(shard).sends()  # noqa: E731
     return Rule(factors | linear(op, [0, 1]), on_bits, sends, work=Work.IN_PLACE)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from shardprop.ir.graph import Op
 from shardprop.resharding import arrays
 from shardprop.rules.halos import Halos, Reach
+from shardprop.rules.matrices import as_matrices
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Place, Rule, label, summed
@@ -39,7 +40,9 @@ def _dot(op: Op) -> Rule:
     traits: dict[Label, Factor | None] = {
         ("k", i): summed(op, [0, 1]) for i in range(len(contracted))
     }
-    return Rule(label(_dot_labels(op, numbers), traits), flops=flops if contracted else None)
+    return Rule(
+        label(_dot_labels(op, numbers), traits), as_matrices, flops=flops if contracted else None
+    )
 
 
 @rule("ragged_dot_general")

@@ -84,7 +84,9 @@ def _reduce(op: Op) -> Rule:
             return mine
         if ranks:
             return extreme_over(extreme, mine, axes)
-        return shard.bind(arrays.on_bits(lambda x: lax.all_gather(x, axes), mine), axes=(0,))
+        return shard.bind(
+            arrays.on_bits(shard.backend, lambda x: lax.all_gather(x, axes), mine), axes=(0,)
+        )
 
     def sends(shard: Shard) -> list[Send]:
         axes = shard.sizes.ordered(shard.axes(*dims))
@@ -141,7 +143,7 @@ def _custom_reduce(op: Op) -> Rule:
             scalars = [jax.ShapeDtypeStruct((), x.dtype) for x in (real, *firsts)]
             jaxpr = jax.make_jaxpr(of_real)(scalars, scalars)
         _, *mine = shard.bind(real, *operands[:count], np.False_, *firsts, jaxpr=jaxpr)
-        every = (arrays.on_bits(lambda x: lax.all_gather(x, axes), x) for x in mine)
+        every = (arrays.on_bits(shard.backend, lambda x: lax.all_gather(x, axes), x) for x in mine)
         return shard.bind(*every, *firsts, dimensions=(0,))
 
     def sends(shard: Shard) -> list[Send]:
@@ -164,7 +166,7 @@ def _gather_best(shard: Shard, values: Array, places: Array, dim: int) -> tuple[
     places += jnp.asarray(shard.start(0, dim), places.dtype)
     if not _packs(shard.op):
         gather = partial(lax.all_gather, axis_name=shard.axes(dim), axis=dim, tiled=True)
-        return arrays.on_bits(gather, values), gather(places)
+        return arrays.on_bits(shard.backend, gather, values), gather(places)
     both = jnp.stack([lax.bitcast_convert_type(values, places.dtype), places])
     bits, places = lax.all_gather(both, shard.axes(dim), axis=dim + 1, tiled=True)
     return lax.bitcast_convert_type(bits, values.dtype), places

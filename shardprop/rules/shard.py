@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from shardprop import compat
+from shardprop.hardware.backend import Backend
 from shardprop.hardware.cluster import Send
 from shardprop.ir.graph import Op
 from shardprop.resharding import arrays
@@ -21,9 +22,18 @@ class Shard:
     """Shapes and axes are static. `start`, `positions` and `inside` need a running shard."""
 
     def __init__(
-        self, op: Op, layouts: Sequence[Layout], assigned: Mapping[Label, Axes], sizes: Sizes
+        self,
+        op: Op,
+        layouts: Sequence[Layout],
+        assigned: Mapping[Label, Axes],
+        sizes: Sizes,
+        backend: Backend,
     ) -> None:
-        self.op, self.params, self.layouts, self.sizes = op, op.params, layouts, sizes
+        self.op = op
+        self.params = op.params
+        self.layouts = layouts
+        self.sizes = sizes
+        self.backend = backend
         self._assigned = assigned
         self.shapes = [l.local_shape(v.shape, sizes) for l, v in zip(layouts, op.tensors)]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from shardprop.ir.graph import Block, Graph, Op, Use, Value
 from shardprop.ir.origin import Origin
-from shardprop.passes.casts import ROLES, narrows
+from shardprop.passes.casts import WEIGHT_PORTS, is_narrowing_cast
 from shardprop.resharding.resharder import Resharder, Step
 from shardprop.sharding.layout import Axes, Layout
 from shardprop.strategies.table import Strategy
@@ -99,7 +99,7 @@ Repeats = Callable[[Use, ShardedValue, float], bool]
 def schedule(
     graph: Graph, chosen: Mapping[Op, Strategy], resharder: Resharder, repeats: Repeats
 ) -> Program:
-    held = holding(graph, chosen, resharder.cluster.hardware.platform)
+    held = holding(graph, chosen, resharder.cluster.backend)
     return _Scheduler(graph, chosen, held, resharder, repeats, graph.body).program
 
 
@@ -127,7 +127,7 @@ class _Scheduler:
             outputs = [self._produce(value) for value in op.outputs]
             task = Task(op, inputs, outputs, chosen.get(op), bodies=bodies)
             self.program.tasks.append(task)
-            if narrows(op):
+            if is_narrowing_cast(op):
                 self.casts[outputs[0]] = task
             elif op.feeds:
                 self._cast_inside(task)
@@ -223,7 +223,7 @@ class _Scheduler:
     def _cast_inside(self, region: Task) -> None:
         """Give a scan or a barrier the original of a cast that was not moved, to cast it itself."""
         for index, (use, copy) in enumerate(zip(region.op.feeds, region.inputs)):
-            if copy not in self.casts or use.op.params["role"] not in ROLES:
+            if copy not in self.casts or use.op.role not in WEIGHT_PORTS:
                 continue
             cast = self.casts[copy]
             (original,) = cast.inputs
@@ -246,7 +246,11 @@ class _Scheduler:
     def _drop_unused_moves(self) -> None:
         needed, kept = set(self.program.results), []
         for task in reversed(self.program.tasks):
-            if task.fence or not (task.step or narrows(task.op)) or task.outputs[0] in needed:
+            if (
+                task.fence
+                or not (task.step or is_narrowing_cast(task.op))
+                or task.outputs[0] in needed
+            ):
                 needed.update(task.inputs)
                 kept.append(task)
         self.program.tasks = kept[::-1]

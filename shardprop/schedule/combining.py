@@ -17,9 +17,9 @@ _MOST_MEMBERS, _MOST_BYTES = 64, 1 << 22
 def order(program: Program, cluster: Cluster) -> None:
     """Arrange a program's collectives for XLA's back end. Only on accelerators does that merge
     small ones by itself, and only there does it move large ones to hide their time."""
-    if cluster.hardware.platform == "cpu":
+    if not cluster.backend.combines_collectives:
         _batch(program, cluster)
-    else:
+    if cluster.backend.delays_reductions:
         pace(program)
 
 

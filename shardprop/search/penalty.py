@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from shardprop.hardware.cluster import Cluster
-from shardprop.ir.graph import Graph, Op, Use
-from shardprop.passes.casts import ROLES, is_weight
+from shardprop.ir.graph import Graph, Op, Role, Use
+from shardprop.passes.casts import WEIGHT_PORTS, is_weight
 
 _HOLDING = 0.05  # holding a byte for the whole program costs this share of sending it
 _LEAST_SHARE, _LEAST_BYTES = 0.02, 1 << 18
@@ -25,18 +25,18 @@ def standing_prices(
         if value.producer is None or value.size * value.itemsize < _LEAST_BYTES:
             continue
         holder = graph.holders.get(value)
-        passes = [use for use in uses if use.op.params.get("role") in ROLES]
+        passes = [use for use in uses if use.op.role in WEIGHT_PORTS]
         moved = [Use(holder, 0), *passes] if holder else passes
-        stack = value.producer.op.params.get("role") == "stacked"
+        stack = value.producer.op.role is Role.STACKED
         span = max(position[use.op] for use in uses) - position[value.producer.op]
         share = (
             1
-            if stack or any(use.op.params["role"] == "scanned" for use in passes)
+            if stack or any(use.op.role is Role.SCANNED for use in passes)
             else span / len(position)
         )
         for payer in [value.producer, *moved] if share >= _LEAST_SHARE else ():
             prices[payer] += _HOLDING * share / max(bandwidths)
-        twice = len(passes) > 1 or any(use.op.params["role"] == "barrier" for use in passes)
+        twice = len(passes) > 1 or any(use.op.role is Role.BARRIER for use in passes)
         if not (holder and twice and is_weight(value)) or spend:
             continue
         if not value.name:  # a cast: gathering what it reads would come to the same

@@ -46,7 +46,7 @@ class Problem:
         propagated: Mapping[Op, Strategy],
     ) -> None:
         settled = small_constants(graph, table)
-        refused = refused_factors(graph, table, resharder.cluster.hardware.platform, settled)
+        refused = refused_factors(graph, table, resharder.cluster.backend, settled)
         offered = offers(graph, table, propagated, refused, settled)
         links = [link for link in _links(graph) if _matters(link, offered, table)]
         groups: Sequence[int] = range(len(graph.nodes))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from shardprop.ir.graph import Graph, Op
+from shardprop.ir.graph import Graph, Op, Role
 from shardprop.strategies.classes import Dim, DimClasses
 from shardprop.strategies.table import Strategy, StrategySpace, StrategyTable
 
@@ -40,7 +40,7 @@ def small_constants(graph: Graph, table: StrategyTable) -> set[Op]:
     """Operations that make small values from constants alone: every device can, at no cost."""
     found: set[Op] = set()
     for op in graph.nodes:
-        steady = op.name != "port" or op.params["role"] in ("constant", "kept", "barrier")
+        steady = op.role in (None, Role.CONSTANT, Role.KEPT, Role.BARRIER)
         if (
             steady
             and not op.pins

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from shardprop.hardware.backend import Backend
 from shardprop.hardware.cluster import Send
 from shardprop.ir.constants import scalar_bits, scale_of
-from shardprop.ir.graph import Op
+from shardprop.ir.graph import Op, Role
 from shardprop.rules.registry import rule_for
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Rule, Work
@@ -60,7 +61,7 @@ class Strategy:
         for factor, _, axis in self.claims:
             label = self.space.labels[factor]
             assigned[label] = (*assigned.get(label, ()), axis)
-        return Shard(op, self.layouts, assigned, self.space.sizes)
+        return Shard(op, self.layouts, assigned, self.space.sizes, self.space.backend)
 
     @cached_property
     def typical(self) -> Shard:
@@ -90,7 +91,8 @@ class Strategy:
 class StrategySpace:
     """The space of every operation with the same primitive, parameters and types as `op`."""
 
-    def __init__(self, op: Op, sizes: Sizes) -> None:
+    def __init__(self, op: Op, sizes: Sizes, backend: Backend) -> None:
+        self.backend = backend
         found = rule_for(op)
         self.op, self.sizes, self.rule, self.ruled = op, sizes, found or Rule(), found is not None
         self.shapes = [value.shape for value in op.tensors]
@@ -105,7 +107,7 @@ class StrategySpace:
         pinned = {axis for layout in self.base for axis in layout.cut_axes + layout.partial}
         self.axes = [axis for axis, size in sizes.items() if size > 1 and axis not in pinned]
         # What leaves the manual regions is an ordinary JAX array.
-        self._storable = op.outside or op.params.get("role") == "boundary"
+        self._storable = op.outside or op.role is Role.BOUNDARY
         self._made: dict[Claims, Strategy | None] = {}
         self.unsharded = self._made[()] = Strategy(self, (), tuple(self.base))
 
@@ -183,14 +185,14 @@ class StrategySpace:
 class StrategyTable:
     """Each operation's `StrategySpace`, made once for all that are alike."""
 
-    def __init__(self, ops: list[Op], sizes: Sizes) -> None:
+    def __init__(self, ops: list[Op], sizes: Sizes, backend: Backend) -> None:
         self.sizes = sizes
         made: dict[object, StrategySpace] = {}
         self.of: dict[Op, StrategySpace] = {}
         for op in ops:
             key = _signature(op)
             if (space := made.get(key)) is None:
-                space = made[key] = StrategySpace(op, sizes)
+                space = made[key] = StrategySpace(op, sizes, backend)
             self.of[op] = space
 
 
@@ -202,4 +204,4 @@ def _signature(op: Op) -> tuple[object, ...]:
         facts = tuple(scale_of(value, op.name == "div") for value in op.inputs)
     elif op.name == "reduce_window":
         facts = scalar_bits(op.inputs[-1])
-    return op.name, *op.params.items(), len(op.inputs), *types, *op.pins, op.outside, facts
+    return op.name, op.role, *op.params.items(), len(op.inputs), *types, *op.pins, op.outside, facts

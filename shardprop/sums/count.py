@@ -9,8 +9,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
-from shardprop.ir.graph import Block, Graph, Op, Use, Value
+from shardprop.ir.graph import Block, Graph, Op, Role, Use, Value
 from shardprop.rules.vocabulary import Factor, Terms
 
 # How many terms a float may add up in its own type. At worst, n terms have about n / 2 times the
@@ -57,7 +58,7 @@ def is_small(value: Value) -> bool:
 
 
 def is_carry(op: Op) -> bool:
-    return op.name == "port" and op.params["role"] == "carry"
+    return op.role is Role.CARRY
 
 
 def partial_operands(op: Op, factor: Factor) -> list[Use]:
@@ -127,9 +128,9 @@ class Count:
         final: whether the factors have been chosen already, so that none can be refused.
     """
 
-    def __init__(self, graph: Graph, factors: Factors, platform: str, final: bool) -> None:
+    def __init__(self, graph: Graph, factors: Factors, backend: Backend, final: bool) -> None:
         self.graph, self.factors, self.final = graph, factors, final
-        self.widest = 32 if platform == "tpu" else 64  # TPUs only emulate float64
+        self.widest = backend.widest_float
         taken, given = pinned_partial(graph)
         # The user gets these terms in the value's own type, so a wider one would not help.
         self.handed_over = leading_to(taken, factors)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from shardprop.hardware.backend import Backend
 from shardprop.ir.graph import Graph, Op, Value
 from shardprop.strategies.table import Strategy
 from shardprop.sums.count import Count, is_float
@@ -23,9 +24,9 @@ class Holding(NamedTuple):
     read: set[Value]
 
 
-def holding(graph: Graph, chosen: Mapping[Op, Strategy], platform: str) -> Holding:
+def holding(graph: Graph, chosen: Mapping[Op, Strategy], backend: Backend) -> Holding:
     factors = {op: strategy.summing for op, strategy in chosen.items() if strategy.summing}
-    sums = Count(graph, factors, platform, final=True).run().sums
+    sums = Count(graph, factors, backend, final=True).run().sums
     floats = {value: found for value, found in sums.items() if is_float(value)}
     return Holding(
         {v: found.bits for v, found in floats.items() if found.bits > jnp.finfo(v.dtype).bits},

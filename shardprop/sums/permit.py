@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
-from shardprop.ir.graph import Graph, Op
+from shardprop.ir.graph import Graph, Op, Role
 from shardprop.rules.vocabulary import Factor, Terms
 from shardprop.strategies.table import StrategySpace, StrategyTable
 from shardprop.sums.count import (
@@ -20,7 +21,7 @@ from shardprop.sums.count import (
 
 
 def refused_factors(
-    graph: Graph, table: StrategyTable, platform: str, replicated: Collection[Op]
+    graph: Graph, table: StrategyTable, backend: Backend, replicated: Collection[Op]
 ) -> dict[Op, tuple[int, ...]]:
     """The indices of the factors that each node must not shard, because they need a partial
     operand that cannot be one, or would put a sum off unsafely. `replicated` nodes shard none."""
@@ -32,7 +33,7 @@ def refused_factors(
         for op in graph.nodes
         if (found := summing[table.of[op]]) and op not in replicated and op not in holders
     }
-    count = Count(graph, _worthwhile(graph, factors), platform, final=False).run()
+    count = Count(graph, _worthwhile(graph, factors), backend, final=False).run()
     for value, holder in graph.holders.items():
         if value in count.sums:
             count.safe[holder] = summing[table.of[holder]]
@@ -51,7 +52,7 @@ def _worthwhile(graph: Graph, factors: Factors) -> Factors:
     """
     adding = [op for op in factors if any(f.terms is Terms.ADDED for f in factors[op])]
     large = [op.outputs[0] for op in adding if not all(map(is_small, op.inputs))]
-    repeated = [op.outputs[0] for op in factors if op.params.get("role") in ("carry", "stacked")]
+    repeated = [op.outputs[0] for op in factors if op.role in (Role.CARRY, Role.STACKED)]
     taken, _ = pinned_partial(graph)
     saving = leading_to([*large, *repeated, *taken], factors)
     additions = [op.outputs[0] for op in adding if op.outputs[0] in saving]

@@ -198,7 +198,7 @@ def _on_one_mesh(source: TensorSpec, target: TensorSpec, held: Any) -> Callable[
     def local(x: Array) -> Array:
         x = unstore(x, source.layout)
         for step in steps_between(source, target):
-            x = run_step(step, shape, sizes, x)
+            x = run_step(step, shape, sizes, _resharder(target.mesh).cluster.backend, x)
         return store(x, target.layout)
 
     specs: dict[str, Any] = {"in_specs": before.spec, "out_specs": after.spec, "check_vma": False}

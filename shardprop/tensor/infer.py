@@ -8,10 +8,11 @@ from typing import Any
 import jax
 
 from shardprop.errors import ShardingError
-from shardprop.frontend.build import ArgumentSpec, build_graph
+from shardprop.frontend.build import Boundary, build_graph
 from shardprop.frontend.trace import trace
-from shardprop.ir.graph import Graph, Op, Value
-from shardprop.rules.registry import RULES
+from shardprop.hardware.backend import CPU
+from shardprop.ir.graph import Graph, Op, Role, Value
+from shardprop.passes.simplify import simplify
 from shardprop.sharding.layout import Layout, is_plain
 from shardprop.sharding.mesh import same_devices, with_auto_axes
 from shardprop.strategies.classes import Dim, DimClasses
@@ -53,19 +54,11 @@ def _infer(
         raise ShardingError(
             f"The function's results have the shapes {shapes}, but out_specs is {outputs}."
         )
-    graph = build_graph(
-        closed,
-        sizes,
-        "cpu",
-        RULES,
-        [ArgumentSpec()] * len(inputs),
-        [ArgumentSpec()] * len(shapes),
-        {},
-        {},
-    )
-    for end in graph.arguments + graph.results:
-        end.params["role"] = "kept"  # these need not be storable as plain arrays
-    table = StrategyTable(graph.nodes, sizes)
+    # Nothing here depends on a back end, and naming one must not start JAX's.
+    graph = simplify(build_graph(closed, sizes, CPU, Boundary.free(closed)))
+    for end in [*graph.arguments, *graph.results]:
+        end.role = Role.KEPT  # these need not be storable as plain arrays
+    table = StrategyTable(graph.nodes, sizes, CPU)
     operands = [end.outputs[0] for end in graph.arguments]
     results = [end.inputs[0] for end in graph.results]
     pairs = zip(operands, inputs) if outputs is None else zip(results, outputs)

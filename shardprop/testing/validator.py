@@ -12,14 +12,15 @@ import numpy as np
 from jax import lax
 
 from shardprop.errors import ShardingError
-from shardprop.frontend.build import ArgumentSpec, build_graph
+from shardprop.frontend.build import Boundary, build_graph
 from shardprop.frontend.trace import trace
 from shardprop.hardware.cluster import Cluster
 from shardprop.hardware.presets import hardware_for
 from shardprop.ir.constants import is_zero
-from shardprop.ir.graph import Op
+from shardprop.ir.graph import Op, Role
 from shardprop.ir.jaxprs import equations
 from shardprop.lower.emit import Emitter
+from shardprop.passes.simplify import simplify
 from shardprop.resharding import arrays
 from shardprop.resharding.resharder import Resharder
 from shardprop.rules import linalg
@@ -62,17 +63,15 @@ def check_rule(
     mesh = with_auto_axes(mesh or cpu_mesh(x=2, y=2))
     cluster = Cluster.of(mesh, hardware_for(mesh, None))
     closed, _ = trace(fn, args, mesh.abstract_mesh)
-    ends = [ArgumentSpec()] * len(closed.in_avals), [ArgumentSpec()] * len(closed.out_avals)
-    graph = build_graph(closed, cluster.sizes, cluster.hardware.platform, RULES, *ends, {}, {})
-    table, resharder = StrategyTable(graph.nodes, cluster.sizes), Resharder(cluster)
+    graph = simplify(build_graph(closed, cluster.sizes, cluster.backend, Boundary.free(closed)))
+    table = StrategyTable(graph.nodes, cluster.sizes, cluster.backend)
+    resharder = Resharder(cluster)
     if unruled := sorted({op.name for op in graph.nodes if not table.of[op].ruled}):
         raise ShardingError(
             f"{unruled} have no rule to check. Add one with sp.register_rule or sp.local."
         )
     whole = {op: table.of[op].unsharded for op in graph.nodes}
-    typical = {
-        table.of[op]: op for op in graph.nodes if op.params.get("role") not in ("boundary", "kept")
-    }
+    typical = {table.of[op]: op for op in graph.nodes if op.role not in (Role.BOUNDARY, Role.KEPT)}
     trials = [dict[Op, Strategy]()] + [
         {op: strategy} for space, op in typical.items() for strategy in _every_strategy(space)
     ]
@@ -83,7 +82,7 @@ def check_rule(
         def each(*xs: Any) -> Any:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 return [
-                    _Hostile(mesh, cluster.hardware.platform).program(program, xs, closed.out_avals)
+                    _Hostile(mesh, cluster.backend).program(program, xs, closed.out_avals)
                     for program in programs
                 ]
 

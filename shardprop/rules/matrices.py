@@ -16,9 +16,9 @@ from shardprop.rules.shard import Shard
 
 
 def as_matrices(shard: Shard, x: Array, y: Array) -> Array:
-    """A `dot_general`, as a product of two matrices or of two stacks of them."""
+    """A `dot_general`, as a product of two matrices or of two stacks of them, where that helps."""
     (x_summed, y_summed), (x_batch, y_batch) = shard.params["dimension_numbers"]
-    if not x_summed:
+    if not x_summed or not shard.backend.prefers_matrices:
         return shard.bind(x, y)
     batch = [x.shape[d] for d in x_batch]
     x, left, rows = _matrices(x, x_batch, x_summed)
@@ -40,6 +40,9 @@ def _matrices(
     # Whichever group holds the innermost dimension stays last, so that any copy moves whole rows.
     inner = max((d for d in (*free, *summed) if x.shape[d] != 1), default=None)
     first, last = (free, summed) if inner in summed else (summed, free)
-    shape = [size(batch)] * (size(batch) != 1) + [size(first), size(last)]
+    shape = [size(first), size(last)]
+    if size(batch) != 1:
+        shape.insert(0, size(batch))
     merged = lax.reshape(x, shape, [*batch, *first, *last])
-    return merged, len(shape) - 1 - (first is summed), [x.shape[d] for d in free]
+    contracted = len(shape) - (2 if first is summed else 1)
+    return merged, contracted, [x.shape[d] for d in free]

@@ -1,0 +1,70 @@
+"""How a pass makes its new graph: it edits a copy, one block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from shardprop.ir.graph import Block, Graph, Op, Use, Value
+
+
+def edit_blocks(graph: Graph, edit: Callable[[Block], None]) -> Graph:
+    """A copy of the graph in which `edit` has changed each block, innermost first."""
+
+    def visit(block: Block) -> None:
+        for op in block.ops:
+            for inner in op.blocks:
+                visit(inner)
+        edit(block)
+
+    copy = _Copier().graph(graph)
+    visit(copy.body)
+    copy.body.count_trips()
+    return copy
+
+
+class _Copier:
+    """Makes each copy when it is first asked for, because a carry's port names the value that
+    the loop's body makes later."""
+
+    def __init__(self) -> None:
+        self._values: dict[Value, Value] = {}
+        self._ports: dict[Op, Op] = {}
+
+    def graph(self, old: Graph) -> Graph:
+        body = self._block(old.body)
+        arguments = [self._port(each) for each in old.arguments]
+        results = [self._port(each) for each in old.results]
+        alike = [(self._port(argument), self._port(result)) for argument, result in old.alike]
+        return Graph(body, arguments, results, alike)
+
+    def _block(self, old: Block) -> Block:
+        params = [self._value(value) for value in old.params]
+        ops = [self._op(op) for op in old.ops]
+        return Block(params, ops, [self._use(use) for use in old.results], old.trips)
+
+    def _op(self, old: Op) -> Op:
+        new = old.with_tensors([*map(self._value, old.inputs)], [*map(self._value, old.outputs)])
+        if not old.ports:
+            return new.adopt_outputs()
+        new.ports = [self._port(each) for each in old.ports]
+        new.blocks = [self._block(block) for block in old.blocks]
+        new.feeds = [self._use(use) for use in old.feeds]
+        return new
+
+    def _port(self, old: Op) -> Op:
+        if old not in self._ports:
+            self._ports[old] = self._op(old)
+        return self._ports[old]
+
+    def _use(self, old: Use) -> Use:
+        return Use(self._port(old.op), old.index)
+
+    def _value(self, old: Value) -> Value:
+        if old.producer is None:  # a constant refers to nothing, so graphs can share it
+            return old
+        new = self._values.get(old)
+        if new is None:
+            new = self._values[old] = old.like()
+            new.name = old.name
+            new.folded = old.folded
+        return new

@@ -1,0 +1,12 @@
+"""The passes that every graph goes through before it is planned."""
+
+from __future__ import annotations
+
+from shardprop.ir.graph import Graph
+from shardprop.passes.broadcasts import unshare_broadcasts
+from shardprop.passes.casts import hoist_casts
+from shardprop.passes.dead_code import drop_dead_code
+
+
+def simplify(graph: Graph) -> Graph:
+    return unshare_broadcasts(drop_dead_code(hoist_casts(graph)))
