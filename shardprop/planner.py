@@ -1,4 +1,4 @@
-"""From a traced function and what is asked of it to a scheduled program."""
+"""The whole way from a traced function to its program. Start reading at `plan`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import gc
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from absl import logging
 from rich.console import Console
 
 from shardprop import compat
+from shardprop.cost.evaluate import Evaluation, evaluate
 from shardprop.errors import MemoryLimitError, ShardingError
 from shardprop.frontend.build import ArgumentSpec, Boundary, build_graph
 from shardprop.hardware.cluster import Cluster
@@ -23,19 +24,22 @@ from shardprop.hardware.presets import Hardware
 from shardprop.ir.graph import Graph
 from shardprop.lower.emit import Emitter
 from shardprop.passes.simplify import simplify
-from shardprop.plan.data import PlanData
+from shardprop.plan.data import PlanData, Tensor
 from shardprop.plan.explain import Explainer
 from shardprop.plan.record import Recorder, versions
 from shardprop.plan.replay import check_boundary, replay
 from shardprop.resharding.resharder import Resharder
-from shardprop.search.fit import Optimiser, Outcome
-from shardprop.sharding.layout import Pin, Sizes
+from shardprop.schedule.printer import show
+from shardprop.search.fit import Search
+from shardprop.sharding.layout import Pin
 from shardprop.sharding.mesh import AnyMesh, layout_on, with_auto_axes
-from shardprop.strategies.table import StrategyTable
+from shardprop.strategies.table import strategy_table
 from shardprop.units import show_bytes
 
-MOST_NODES = 1_000_000
-MARGIN = 0.95  # the share of a memory limit that the modelled peak may use
+MOST_NODES = 1_000_000  # the stated limit
+# The share of a memory limit that the modelled peak may use. The rest is for the model's error,
+# which on scanned models compiled for H100s is within a few percent (docs/measurements.md).
+MARGIN = 0.95
 _QUIET_SECONDS = 2.0
 
 
@@ -60,107 +64,119 @@ class Request:
     def with_boundary(self, plan: PlanData) -> Request:
         """The same request with every argument and result pinned as `plan` has it."""
 
-        def pinned(specs: Sequence[ArgumentSpec], tensors: Sequence[Any]) -> list[ArgumentSpec]:
-            closed = (spec.pin and not spec.pin.open for spec in specs)
-            return [
-                e if c else e._replace(pin=Pin(t.layout)) for e, t, c in zip(specs, tensors, closed)
-            ]
-
         boundary = self.boundary._replace(
-            arguments=pinned(self.boundary.arguments, plan.arguments),
-            results=pinned(self.boundary.results, plan.results),
+            arguments=[*map(_pinned, self.boundary.arguments, plan.arguments)],
+            results=[*map(_pinned, self.boundary.results, plan.results)],
         )
         return replace(self, boundary=boundary, saved=None)
 
 
+@dataclass(eq=False)
 class Planned:
-    """A request, solved. `tighter` scales the memory that the model may use."""
+    """A request, solved. `captured` are the constants that its program takes as arguments."""
 
-    def __init__(self, request: Request, tighter: float = 1.0) -> None:
-        if request.saved:
-            check_boundary(
-                request.saved,
-                request.closed,
-                Sizes(request.mesh.shape),
-                request.boundary,
-            )
-            if request.saved.versions != versions():
-                warnings.warn(
-                    f"The plan for {request.name} was saved under {request.saved.versions}, and "
-                    f"this is {versions()}, which may trace differently. Its argument and result "
-                    "layouts are kept, and the rest is planned again. Save the plan again to pin "
-                    "it all.",
-                    stacklevel=2,
-                )
-                request = request.with_boundary(request.saved)
-        self.request, self.mesh = request, with_auto_axes(request.mesh)
-        with _collector_paused():
-            self._solve(request, tighter)
-        self._untraced_kernels = [op for op in self.graph.nodes if op.name == "local_call"]
-        logging.vlog(1, "Planned %s: %d nodes.", request.name, len(self.graph.nodes))
+    request: Request
+    cluster: Cluster
+    graph: Graph
+    captured: Sequence[int]
+    evaluation: Evaluation
+    _has_run: bool = False
 
-    def _solve(self, request: Request, tighter: float) -> None:
-        self.cluster = Cluster.of(request.mesh, request.hardware)
-        self.captured = _captured(request)
-        self.graph = _graph(request, self.cluster, self.captured)
-        table, resharder = (
-            StrategyTable(self.graph.nodes, self.cluster.sizes, self.cluster.backend),
-            Resharder(self.cluster),
-        )
-        if request.saved:
-            self.outcome = replay(request.saved, self.graph, table, resharder, request.donated)
-            if request.limit is not None and self.outcome.memory.peak > request.limit:
-                raise self._over_limit(self.outcome, self.outcome.memory.peak)
-            return
-        with _progress(request.name) as tick:
-            optimiser = Optimiser(
-                self.graph, table, resharder, request.donated, request.spend, tick
-            )
-            budget = None if request.limit is None else request.limit * MARGIN * tighter
-            self.outcome = optimiser.run(budget)
-            if budget is not None and self.outcome.memory.peak > budget:
-                least = optimiser.least_limit(self.outcome)
-                raise self._over_limit(self.outcome, least / MARGIN / tighter)
-
-    def recorder(self, outcome: Outcome | None = None) -> Recorder:
-        outcome = outcome or self.outcome
-        paths = {
-            port: spec.path for port, spec in zip(self.graph.results, self.request.boundary.results)
-        }
-        return Recorder(
-            self.graph, outcome, self.cluster, Explainer(self.graph, outcome.chosen, paths)
-        )
-
-    def _over_limit(self, outcome: Outcome, works: float) -> MemoryLimitError:
-        assert self.request.limit is not None
-        least = int(works * 1.001) + 1
-        return MemoryLimitError(
-            f"No plan for {self.request.name} fits in {show_bytes(self.request.limit)} a device. "
-            f"The smallest limit found to work is {least} bytes ({show_bytes(least)}). "
-            + self.recorder(outcome).memory_advice()
-        )
+    def recorder(self) -> Recorder:
+        specs = self.request.boundary.results
+        paths = {port: spec.path for port, spec in zip(self.graph.results, specs)}
+        explainer = Explainer(self.graph, self.evaluation.decisions.strategies, paths)
+        return Recorder(self.graph, self.evaluation, self.cluster, explainer)
 
     def run(self, *arguments: Any) -> list[Any]:
         """Compute the results, under a trace, from arguments as `storage` holds them."""
-        consts = compat.open_jaxpr(self.request.closed)[1]
-        self._check_kernels()
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            operands = [*arguments, *(consts[index] for index in self.captured)]
-            return Emitter(self.mesh, self.cluster.backend).program(
-                self.outcome.program, operands, self.request.closed.out_avals
-            )
+        if not self._has_run:
+            self._check_kernels()
+            self._has_run = True
+        closed, mesh = self.request.closed, with_auto_axes(self.request.mesh)
+        consts = compat.open_jaxpr(closed)[1]
+        operands = [*arguments, *(consts[index] for index in self.captured)]
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            emitter = Emitter(mesh, self.cluster.backend)
+            return emitter.program(self.evaluation.program, operands, closed.out_avals)
 
     def _check_kernels(self) -> None:
         """They are traced on shards by the first run, which may come long after `.plan`."""
         moment = object()
-        for op in self._untraced_kernels:
-            if op.params["kernel"].has_changed(moment):
+        for op in self.graph.ops:
+            if op.name == "local_call" and op.params["kernel"].has_changed(moment):
                 raise ShardingError(
                     f"The sp.local function at {op.origin.source()} reads something that has "
                     f"changed since {self.request.name} was planned. Pass that as an argument, or "
                     "call .clear_cache() to plan again."
                 )
-        self._untraced_kernels = []
+
+
+def plan(request: Request, tighter: float = 1.0) -> Planned:
+    """`tighter` scales the memory that the model may use."""
+    cluster = Cluster.of(request.mesh, request.hardware)
+    if request.saved:
+        request = _checked_against(request.saved, request, cluster)
+    captured = _captured(request)
+    with _collector_paused(), _progress(request.name) as tick:
+        _check_size(request, len(compat.open_jaxpr(request.closed)[0].eqns))
+        graph = build_graph(
+            request.closed, cluster.sizes, cluster.backend, request.boundary, captured
+        )
+        graph = simplify(graph)
+        _check_size(request, len(graph.nodes))
+        table = strategy_table(graph.nodes, cluster.sizes, cluster.backend)
+        resharder = Resharder(cluster)
+
+        needed = None  # the least limit that works, if the one given does not
+        if request.saved:
+            evaluation = evaluate(
+                graph, replay(request.saved, graph, table), resharder, request.donated
+            )
+            if request.limit is not None and evaluation.peak > request.limit:
+                needed = float(evaluation.peak)
+        else:
+            search = Search(graph, table, resharder, request.donated, request.spend, tick)
+            budget = None if request.limit is None else request.limit * MARGIN * tighter
+            evaluation = search.run(budget)
+            if budget is not None and evaluation.peak > budget:
+                needed = search.least_limit(evaluation) / MARGIN / tighter
+
+    planned = Planned(request, cluster, graph, list(captured), evaluation)
+    if needed is not None:
+        raise _over_limit(planned, needed)
+    logging.vlog(1, "Planned %s: %d nodes.", request.name, len(graph.nodes))
+    if logging.vlog_is_on(2):
+        logging.vlog(2, "%s", show(evaluation.program))
+    return planned
+
+
+def _checked_against(saved: PlanData, request: Request, cluster: Cluster) -> Request:
+    """The request, or if the saved plan's decisions may no longer hold, one for its boundary."""
+    check_boundary(saved, request.closed, cluster.sizes, request.boundary)
+    if saved.versions == versions():
+        return request
+    warnings.warn(
+        f"The plan for {request.name} was saved under {saved.versions}, and this is {versions()}, "
+        "which may trace differently. Its argument and result layouts are kept, and the rest is "
+        "planned again. Save the plan again to pin it all.",
+        stacklevel=2,
+    )
+    return request.with_boundary(saved)
+
+
+def _pinned(spec: ArgumentSpec, tensor: Tensor) -> ArgumentSpec:
+    return spec if spec.pin and not spec.pin.open else spec._replace(pin=Pin(tensor.layout))
+
+
+def _over_limit(planned: Planned, needed: float) -> MemoryLimitError:
+    request, least = planned.request, int(needed * 1.001) + 1
+    assert request.limit is not None
+    return MemoryLimitError(
+        f"No plan for {request.name} fits in {show_bytes(request.limit)} a device. "
+        f"The smallest limit found to work is {least} bytes ({show_bytes(least)}). "
+        + planned.recorder().memory_advice()
+    )
 
 
 def _captured(request: Request) -> dict[int, ArgumentSpec]:
@@ -176,19 +192,12 @@ def _captured(request: Request) -> dict[int, ArgumentSpec]:
     return found
 
 
-def _graph(request: Request, cluster: Cluster, captured: Mapping[int, ArgumentSpec]) -> Graph:
-    if (count := len(compat.open_jaxpr(request.closed)[0].eqns)) <= MOST_NODES:
-        graph = build_graph(
-            request.closed, cluster.sizes, cluster.backend, request.boundary, captured
-        )
-        graph = simplify(graph)
-        count = len(graph.nodes)
+def _check_size(request: Request, count: int) -> None:
     if count > MOST_NODES:
         raise ShardingError(
             f"{request.name} has {count:,} operations, and the planner takes at most "
             f"{MOST_NODES:,}. Turn its Python loops into lax.scan."
         )
-    return graph
 
 
 @contextlib.contextmanager

@@ -62,18 +62,18 @@ def kinds(plan):
 @contextlib.contextmanager
 def counting(name):
     """Counts solver runs, and XLA's compilations of functions whose name holds `name`."""
-    counts, optimiser = collections.Counter(plans=0, compilations=0), planner.Optimiser
+    counts, search = collections.Counter(plans=0, compilations=0), planner.Search
 
     def solve(*args):
         counts["plans"] += 1
-        return optimiser(*args)
+        return search(*args)
 
     def listen(event, seconds, fun_name="", **_):
         counts["compilations"] += event.endswith("backend_compile_duration") and name in fun_name
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        with mock.patch.object(planner, "Optimiser", solve):
+        with mock.patch.object(planner, "Search", solve):
             yield counts
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)

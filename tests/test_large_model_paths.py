@@ -14,7 +14,7 @@ from benchmarks.workloads import models
 from shardprop import planner
 from shardprop.resharding import resharder
 from shardprop.schedule import deadlines
-from shardprop.search import problem
+from shardprop.search import formulate
 
 SLOW_GPU = dataclasses.replace(
     sp.Hardware.preset("h100"), flops=1e10, link_bandwidth=1e8, latency=1e-9
@@ -34,7 +34,7 @@ def test_shared_gathers_grouped_layers_and_fences_keep_the_numbers(scan):
     want = jax.jit(case.fn)(*host)
     with (
         mock.patch.multiple(resharder, _LARGE_LAYER=1, _LARGE_STACK=1),
-        mock.patch.object(problem, "_GROUPED_FROM", 0),
+        mock.patch.object(formulate, "_GROUPED_FROM", 0),
         mock.patch.object(deadlines, "_IN_FLIGHT", 1),
     ):
         for limit in None, "1GiB":

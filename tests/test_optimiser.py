@@ -15,7 +15,7 @@ from scipy import optimize, sparse
 import shardprop as sp
 from benchmarks.workloads import models
 from shardprop import planner
-from shardprop.search import descent, eliminate, problem
+from shardprop.search import descent, eliminate, formulate
 from shardprop.search.candidates import Neighbourhood
 from tests.helpers import kinds, python, struct
 
@@ -93,11 +93,9 @@ SMALL_GRAPHS = {
 @pytest.mark.parametrize("sweeping", [False, True])
 def test_within_a_percent_of_the_optimum_over_all_axes(name, sweeping):
     fn, shapes, pins = SMALL_GRAPHS[name]
-    made, original = [], planner.Optimiser
+    made, original = [], planner.Search
     with (
-        mock.patch.object(
-            planner, "Optimiser", lambda *args: made.append(original(*args)) or made[0]
-        ),
+        mock.patch.object(planner, "Search", lambda *args: made.append(original(*args)) or made[0]),
         mock.patch.object(descent, "_MOST_JOINT_WORK", 0 if sweeping else descent._MOST_JOINT_WORK),
     ):
         mesh = AbstractMesh((4, 2), ("x", "y"))
@@ -105,7 +103,8 @@ def test_within_a_percent_of_the_optimum_over_all_axes(name, sweeping):
             *(struct(*s) for s in shapes)
         )
     costs, state = made[0].problem, made[0].fastest.state
-    best = integer_optimum(*costs.tables(costs.around(costs.unsharded, Neighbourhood(("x", "y")))))
+    everything = costs.around(costs.unsharded, Neighbourhood(("x", "y")))
+    best = integer_optimum(costs.tables(everything), costs.scopes)
     assert best * 0.999 <= costs.cost(state) <= best * 1.01
 
 
@@ -121,7 +120,7 @@ def test_elimination_and_highs_both_match_brute_force(seed, most_entries):
         return sum(table[tuple(values[v] for v in scope)] for table, scope in zip(tables, scopes))
 
     with mock.patch.object(eliminate, "_MOST_ENTRIES", most_entries):
-        found = eliminate.Eliminator(scopes, sizes).solve(tables, sizes)
+        found = eliminate.Eliminator.of(scopes, sizes).solve(tables, sizes)
     assert total(found) == pytest.approx(
         min(map(total, itertools.product(*map(range, sizes)))), rel=1e-3
     )
@@ -213,7 +212,7 @@ def test_spare_memory_is_spent_only_under_an_explicit_limit(scan):
 def test_grouping_layers_loses_nothing():
     plans = []
     for threshold in 0, 10**9:
-        with mock.patch.object(problem, "_GROUPED_FROM", threshold):
+        with mock.patch.object(formulate, "_GROUPED_FROM", threshold):
             plans.append(llama({"data": 4, "model": 2}, batch=2, layers=6, scan=False))
     assert plans[0].seconds == pytest.approx(plans[1].seconds, rel=0.01)
 

@@ -138,8 +138,8 @@ def test_under_other_versions_only_the_boundary_is_kept(plan, saved):
         (lambda text: "", "truncated"),
         (lambda text: text.replace('["data"]', '["model"]', 1), "edited after it was saved"),
         (
-            lambda text: text.replace('"shardprop_plan": 1', '"shardprop_plan": 2'),
-            "version 2.*Upgrade",
+            lambda text: text.replace('"shardprop_plan": 2', '"shardprop_plan": 3'),
+            "version 3.*Upgrade",
         ),
         (lambda text: "[1, 2]", "not a shardprop plan"),
     ],

@@ -17,7 +17,8 @@ from shardprop.passes.simplify import simplify
 from shardprop.rules.registry import RULES
 from shardprop.rules.unsupported import UNSUPPORTED
 from shardprop.sharding.layout import Sizes
-from shardprop.strategies.table import Claim, StrategyTable
+from shardprop.strategies.strategy import Claim
+from shardprop.strategies.table import strategy_table
 from tests.helpers import draw, python
 
 X, V, CUBE = draw(6, 8), draw(7), draw(4, 6, 5)
@@ -350,17 +351,17 @@ def test_rule(name, cpu_mesh):
     many = name in ("unary", "above one", "binary", "cumulative", "gamma")
     mesh = cpu_mesh(x=4) if many else cpu_mesh(x=2, y=2)
     nodes = [op for op in graph_of(fn, args, mesh).nodes if op.name != "port"]
-    table = StrategyTable(nodes, Sizes(mesh.shape), CPU)
+    table = strategy_table(nodes, Sizes(mesh.shape), CPU)
 
     def shards(op):
-        space = table.of[op]
+        space = table[op]
         splitting = [index for index, factor in enumerate(space.factors) if factor.places]
         return any(space.get((Claim(i, 1, axis),)) for i in splitting for axis in mesh.shape)
 
     whole = {op.name for op in nodes if max(v.size for v in op.tensors) > 1 and not shards(op)}
     assert whole <= set(STAY_WHOLE.get(name, "").split())
     layouts = sp.testing.check_rule(fn, *args, mesh=mesh)
-    assert layouts > len({table.of[op] for op in nodes if shards(op)})
+    assert layouts > len({table[op] for op in nodes if shards(op)})
 
 
 MOVES = (

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from shardprop import compat
+from shardprop import compat, planner
 from shardprop.api import hosts
 from shardprop.api.boundary import Placement, place, with_explicit_types
 from shardprop.api.pins import is_tensor
@@ -19,9 +19,10 @@ from shardprop.errors import MemoryLimitError, ShardingError
 from shardprop.frontend.build import ArgumentSpec
 from shardprop.ir.digest import digest
 from shardprop.ir.fingerprint import short_hash
-from shardprop.ir.graph import Op
+from shardprop.ir.graph import Op, Use
 from shardprop.planner import MARGIN, Planned
 from shardprop.report.audit import peak_bytes
+from shardprop.schedule.printer import show
 from shardprop.units import show_bytes
 
 _MOST_REPLANS = 4
@@ -32,25 +33,31 @@ class OtherSignature(Exception):
 
 
 class Executable:
-    def __init__(self, traced: Traced, leaves: Sequence[Any]) -> None:
-        self.traced, self.mesh, self.context = traced, traced.mesh, compat.trace_context()
-        self.inherited, self.memories = traced.inherited(leaves), traced.memories(leaves)
-        self.ready = False  # whether it has passed the checks before a first run
-        self._adopt(Planned(traced.request(leaves)))
+    """Attributes:
+    inherited, memories: the layouts and kinds of memory of the arguments that it was planned for.
+    ready: whether it has passed the checks before a first run.
+    """
+
+    def __init__(self, traced: Traced, leaves: Sequence[Any], planned: Planned) -> None:
+        self.traced = traced
+        self.mesh = traced.mesh
+        self.context = compat.trace_context()
+        self.inherited = traced.inherited(leaves)
+        self.memories = traced.memories(leaves)
+        self.ready = False
+        self._adopt(planned)
 
     def _adopt(self, planned: Planned) -> None:
         traced, request, graph = self.traced, planned.request, planned.graph
         self.planned, recorder = planned, planned.recorder()
 
         def placement(spec: ArgumentSpec, port: Op, memory: str | None) -> Placement:
-            return Placement.of(
-                spec, port, planned.outcome.chosen[port].layouts[0], memory, self.mesh
-            )
+            layout = planned.evaluation.decisions.layout(Use(port, 0))
+            return Placement.of(spec, port, layout, memory, self.mesh)
 
-        self.ins = list(map(placement, request.boundary.arguments, graph.arguments, self.memories))
-        self.outs = list(
-            map(placement, request.boundary.results, graph.results, traced.result_memories())
-        )
+        boundary = request.boundary
+        self.ins = list(map(placement, boundary.arguments, graph.arguments, self.memories))
+        self.outs = list(map(placement, boundary.results, graph.results, traced.result_memories()))
         self.plan = Plan(
             function=request.name,
             memory_limit=request.limit,
@@ -135,14 +142,10 @@ class Executable:
 
     def facts(self) -> dict[str, str]:
         """What every process must have alike."""
-        outcome, plan = self.planned.outcome, self.plan
-        steps = [
-            (task.op.name, task.step, task.strategy and task.strategy.claims, task.fence)
-            for task in outcome.program.walk()
-        ]
+        program, plan = show(self.planned.evaluation.program), self.plan
         types = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in plan.arguments)
         devices = _short([device.id for device in self.mesh.devices.flat])
-        decisions = _short([steps, plan.arguments, plan.results])
+        decisions = _short([program, plan.arguments, plan.results])
         options = self.traced.options.for_jax
         compiler = sorted((options["compiler_options"] or {}).items())
         memories = [each.sharding and each.sharding.memory_kind for each in self.ins + self.outs]
@@ -202,7 +205,7 @@ class Executable:
             hosts.agree(self.mesh, self.facts)
 
     def _tighten(self, share: float) -> None:
-        self._adopt(Planned(self.planned.request.with_boundary(self.plan), share))
+        self._adopt(planner.plan(self.planned.request.with_boundary(self.plan), share))
 
 
 def _short(data: object) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from shardprop import compat
+from shardprop import compat, planner
 from shardprop.api import hosts, transforms
 from shardprop.api.cache import InlineCache, cache_for
 from shardprop.api.executable import Executable, OtherSignature
@@ -171,7 +171,8 @@ class Jitted:
             traced, executables = known[types]
             found = next((each for each in executables if each.serves(call.leaves)), None)
             if found is None:
-                executables.append(found := Executable(traced, call.leaves))
+                found = Executable(traced, call.leaves, planner.plan(traced.request(call.leaves)))
+                executables.append(found)
             return found
 
     def _prepare(self, call: _Call) -> tuple[Executable, list[int]]:

@@ -21,7 +21,7 @@ from shardprop.api.traced import Traced
 from shardprop.errors import ShardingError
 from shardprop.frontend.build import Boundary
 from shardprop.hardware.presets import Hardware
-from shardprop.planner import Planned, Request
+from shardprop.planner import Request, plan
 from shardprop.sharding.layout import Pin, axes_of
 from shardprop.sharding.mesh import AnyMesh, with_auto_axes
 
@@ -118,7 +118,7 @@ def _bind(jaxpr: Any, consts: list[Any], operands: Sequence[Any], setting: _Sett
 def _lower(*operands: Any, jaxpr: Any, setting: _Setting) -> list[Any]:
     name, mesh, hardware, limit, spend = setting
     boundary = Boundary.free(jaxpr)
-    planned = Planned(Request(name, jaxpr, mesh, hardware, boundary, limit=limit, spend=spend))
+    planned = plan(Request(name, jaxpr, mesh, hardware, boundary, limit=limit, spend=spend))
     # A residual comes back from an eager call with an Explicit type, which `shard_map` would
     # believe over its own specs.
     return planned.run(*(_untyped(mesh, x) for x in operands))

@@ -1,81 +1,132 @@
-"""The collectives and the work in a scheduled program."""
+"""The time of a program on one device: its kernels and its collectives, one after another."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardprop.hardware.backend import is_narrow_float
 from shardprop.hardware.cluster import Cluster, Send
-from shardprop.schedule.build import Program, Task, lockstep_axes
+from shardprop.ir.graph import expected_trips
+from shardprop.resharding.resharder import Resharder
+from shardprop.schedule.program import Compute, Cond, Instruction, Program, Reshard, Start, While
 
 
 class Launch(NamedTuple):
-    task: Task
-    send: Send
-    trips: int
+    """One collective, for a reshard, an operation's rule or a loop's test.
 
-    def seconds(self, cluster: Cluster) -> float:
-        latency, _ = cluster.rates(self.send.kind, self.send.axes)
-        return cluster.seconds(self.send) - latency * self.task.batched
+    Attributes:
+        seconds: of one trip, without the latency if it is `shared` with another launch.
+        trips: as a plan reports them.
+    """
+
+    instruction: Instruction
+    send: Send
+    seconds: float
+    trips: int
+    shared: bool = False
 
 
 @dataclass
-class Tally:
-    """Totals for one device. A loop of unknown length counts once, a branch at its dearest."""
+class Timeline:
+    """Some trip counts are known only when the program runs. Reports give what XLA's own counts
+    can be held against: such a loop once, and the dearest branch. `expected_seconds`, by which
+    plans are compared, takes `expected_trips` of each."""
 
     launches: list[Launch] = field(default_factory=list)
     flops: float = 0
     compute_seconds: float = 0
+    expected_seconds: float = 0
 
     @property
     def wire_bytes(self) -> float:
-        return math.fsum(each.send.wire_bytes * each.trips for each in self.launches)
+        return sum(each.send.wire_bytes * each.trips for each in self.launches)
 
-    def add(self, other: Tally, trips: int) -> None:
-        self.launches += [
-            each._replace(trips=each.trips * trips) for each in other.launches if trips
-        ]
-        self.flops += other.flops * trips
-        self.compute_seconds += other.compute_seconds * trips
+    def add_work(self, seconds: float, flops: float = 0) -> None:
+        self.flops += flops
+        self.compute_seconds += seconds
+        self.expected_seconds += seconds
 
+    def add_send(
+        self, instruction: Instruction, send: Send, cluster: Cluster, shared: bool = False
+    ) -> None:
+        once = send._replace(times=1)
+        seconds = cluster.seconds(once)
+        if shared:
+            seconds -= cluster.rates(send.kind, send.axes)[0]
+        self.launches.append(Launch(instruction, once, seconds, send.times, shared))
+        self.expected_seconds += seconds * send.times
 
-def tally(program: Program, cluster: Cluster) -> Tally:
-    total, seen = Tally(), set()
-    for task in program.tasks:
-        sends = []
-        if task.step:
-            copy, itemsize = task.inputs[0], task.inputs[0].itemsize
-            on_cpu = cluster.backend.reduces_narrow_floats_wide
-            if on_cpu and task.step.adds and not copy.read and is_narrow_float(copy.dtype):
-                itemsize *= 2
-            sends = task.step.sends(copy.value.shape, itemsize, cluster.sizes)
-        elif task.strategy:
-            flops, traffic, sends = task.strategy.effort
-            if sends and task.inputs and task.inputs[0].bits:  # halos of widened terms
-                growth = task.inputs[0].itemsize / task.inputs[0].value.itemsize
-                sends = [send._replace(wire_bytes=send.wire_bytes * growth) for send in sends]
-            total.flops += flops
-            total.compute_seconds += cluster.hardware.compute_seconds(flops, traffic)
-        elif task.bodies:
-            _add_region(total, task, cluster)
-        for send in sends:
-            if send.identity:  # XLA runs identical collectives once
-                key = *(task.inputs[index] for index in send.identity[0]), send.identity[1:]
-                if key in seen:
-                    continue
-                seen.add(key)
-            total.launches.append(Launch(task, send._replace(times=1), send.times))
-    return total
+    def add_body(self, body: Timeline, reported: int, expected: float) -> None:
+        """Add a loop's or a branch's body, with its trips as reported and as expected."""
+        if reported:
+            self.launches += [each._replace(trips=each.trips * reported) for each in body.launches]
+        self.flops += body.flops * reported
+        self.compute_seconds += body.compute_seconds * reported
+        self.expected_seconds += body.expected_seconds * expected
 
 
-def _add_region(total: Tally, task: Task, cluster: Cluster) -> None:
-    bodies = [tally(body, cluster) for body in task.bodies]
-    if task.op.name == "cond":
-        total.add(max(bodies, key=lambda body: (body.wire_bytes, body.flops)), 1)
-        return
-    if task.op.name == "while" and (axes := lockstep_axes(task)):
-        bodies[0].launches.append(Launch(task, Send.ring("all_reduce", axes, 1, cluster.sizes), 1))
-    for body, block in zip(bodies, task.op.blocks):
-        total.add(body, 1 if block.trips is None else block.trips)
+def timeline_of(program: Program, resharder: Resharder) -> Timeline:
+    timeline = Timeline()
+    halos: set[object] = set()
+    for each in program.instructions:
+        if isinstance(each, Compute):
+            _add_compute(timeline, each, resharder.cluster, halos)
+        elif isinstance(each, Reshard):
+            _add_reshard(timeline, each, resharder, shared=False)
+        elif isinstance(each, Start):
+            for index, reshard in enumerate(each.reshards):
+                _add_reshard(timeline, reshard, resharder, shared=each.merged or index > 0)
+        elif each.bodies:
+            _add_region(timeline, each, resharder)
+    return timeline
+
+
+def _add_compute(
+    timeline: Timeline, compute: Compute, cluster: Cluster, halos: set[object]
+) -> None:
+    """`halos` are those that the block has sent so far. XLA sends identical ones once."""
+    flops, traffic, sends = compute.strategy.effort
+    timeline.add_work(cluster.hardware.compute_seconds(flops, traffic), flops)
+    for send in sends:
+        if send.identity:
+            operands, *rest = send.identity
+            key = *(compute.inputs[index] for index in operands), *rest
+            if key in halos:
+                continue
+            halos.add(key)
+        if compute.inputs and compute.inputs[0].bits:  # the rule counted in the value's own type
+            growth = compute.inputs[0].itemsize / compute.inputs[0].value.itemsize
+            send = send._replace(wire_bytes=send.wire_bytes * growth)
+        timeline.add_send(compute, send, cluster)
+
+
+def _add_reshard(timeline: Timeline, reshard: Reshard, resharder: Resharder, shared: bool) -> None:
+    step, (operand,), (result,) = reshard.step, reshard.inputs, reshard.outputs
+    cluster = resharder.cluster
+    timeline.add_work(resharder.copy_seconds(step, result.bytes))
+    itemsize = operand.itemsize
+    adds_floats = step.adds and not operand.read
+    if (
+        adds_floats
+        and cluster.backend.reduces_narrow_floats_wide
+        and is_narrow_float(operand.dtype)
+    ):
+        itemsize *= 2
+    for send in step.sends(operand.value.shape, itemsize, cluster.sizes):
+        timeline.add_send(reshard, send, cluster, shared)
+
+
+def _add_region(timeline: Timeline, region: Instruction, resharder: Resharder) -> None:
+    cluster = resharder.cluster
+    bodies = [timeline_of(body, resharder) for body in region.bodies]
+    if isinstance(region, While) and region.lockstep:
+        agreement = Send.ring("all_reduce", region.lockstep, 1, cluster.sizes)
+        bodies[0].add_send(region, agreement, cluster)
+    dearest = max(bodies, key=lambda body: (body.wire_bytes, body.flops))
+    for body, block in zip(bodies, region.op.blocks):
+        if isinstance(region, Cond):
+            reported = 1 if body is dearest else 0
+        else:
+            reported = 1 if block.trips is None else block.trips
+        timeline.add_body(body, reported, expected_trips(region.op, block))

@@ -169,6 +169,13 @@ class Block:
             for inner in op.blocks:
                 inner.count_trips(trips * expected_trips(op, inner))
 
+    def blocks(self) -> Iterator[Block]:
+        """This one, and those at any depth inside it."""
+        yield self
+        for op in self.ops:
+            for block in op.blocks:
+                yield from block.blocks()
+
     def regions(self) -> Iterator[Op]:
         for op in self.ops:
             if op.ports:
@@ -233,6 +240,15 @@ class Graph:
             nodes.append(op)
             nodes += [self.holders[value] for value in op.outputs if value in self.holders]
         return nodes
+
+    @cached_property
+    def position(self) -> dict[Op, int]:
+        """Each node's index."""
+        return {op: index for index, op in enumerate(self.nodes)}
+
+    @cached_property
+    def scans(self) -> list[Op]:
+        return [region for region in self.body.regions() if region.name == "scan"]
 
     @cached_property
     def regions(self) -> dict[Op, Op]:

@@ -2,78 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
-from shardprop.hardware.backend import CPU
 from shardprop.rules.reductions import extreme_over
 from shardprop.rules.shard import Shard
-from shardprop.schedule.build import Program, Task, lockstep_axes
-from shardprop.sharding.layout import Sizes
+from shardprop.schedule.program import Scan, While
 
 Body = Callable[..., list[Any]]
 
-_MOST_UNROLLED = 128  # tasks; in a longer step the copy is not worth compiling twice
+
+def run_scan(scan: Scan, body: Body, operands: list[Any]) -> list[Any]:
+    start, end = scan.constant_count, scan.constant_count + scan.carry_count
+    constants, first, stacks = operands[:start], operands[start:end], operands[end:]
+
+    def step(carries: list[Any], layers: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = body(*constants, *carries, *layers)
+        return results[: scan.carry_count], results[scan.carry_count :]
+
+    last, stacked = lax.scan(step, first, stacks, scan.length, scan.reverse, scan.unroll)
+    return last + stacked
 
 
-def _scan(
-    task: Task, bodies: Sequence[Body], operands: list[Any], manual: Sizes | None
+def run_while(
+    loop: While, test: Body, body: Body, operands: list[Any], flags: Shard | None
 ) -> list[Any]:
-    params = task.op.params
-    fixed, carried = params["consts"], params["carries"]
+    """Inside a manual region, `flags` is this device's shard of what the test returns."""
+    constants, first = operands[: loop.constant_count], operands[loop.constant_count :]
+    shape = loop.test.results[0].value.shape
 
-    def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = bodies[0](*operands[:fixed], *carry, *slices)
-        return results[:carried], results[carried:]
-
-    options = {key: params[key] for key in ("length", "reverse", "unroll")}
-    if params["unroll"] == 1 and _is_stencil(task.bodies[0], slice(fixed, fixed + carried)):
-        options["unroll"] = 2  # the steps write to each other's buffers, where one would copy
-    carry, stacks = lax.scan(
-        step, operands[fixed : fixed + carried], operands[fixed + carried :], **options
-    )
-    return carry + stacks
-
-
-def _is_stencil(body: Program, carries: slice) -> bool:
-    """Whether a short loop reads its neighbours' state, which it then cannot update in place."""
-    state = set(body.params[carries])
-    return sum(1 for _ in body.walk()) <= _MOST_UNROLLED and any(
-        task.op.name == "join" and task.strategy and task.strategy.effort.sends
-        for task in body.tasks
-        if not state.isdisjoint(task.inputs)
-    )
-
-
-def _while(
-    task: Task, bodies: Sequence[Body], operands: list[Any], manual: Sizes | None
-) -> list[Any]:
-    consts, first = operands[: task.op.params["consts"]], operands[task.op.params["consts"] :]
-    (copy,), (use,) = task.bodies[0].results, task.op.blocks[0].results
-
-    def test(carry: list[Any]) -> Any:
-        (going,) = bodies[0](*consts, *carry)
-        if not copy.value.shape:
+    def goes_on(carries: list[Any]) -> Any:
+        (going,) = test(*constants, *carries)
+        if not shape:
             return going
-        if manual is None:
-            return going[tuple(map(slice, copy.value.shape))].any()
-        shard = Shard(use.op, [copy.layout], {}, manual, CPU)
+        if flags is None:
+            return going[tuple(map(slice, shape))].any()
         for dim in range(going.ndim):
-            going = shard.fill(going, 0, dim, False)
-        axes = lockstep_axes(task)
-        return extreme_over("max", jnp.any(going), axes) if axes else jnp.any(going)
+            going = flags.fill(going, 0, dim, False)
+        if loop.lockstep:
+            return extreme_over("max", jnp.any(going), loop.lockstep)
+        return jnp.any(going)
 
-    return lax.while_loop(test, lambda carry: bodies[1](*consts, *carry), first)
-
-
-def _cond(
-    task: Task, bodies: Sequence[Body], operands: list[Any], manual: Sizes | None
-) -> list[Any]:
-    return lax.switch(operands[0], bodies, *operands[1:])
-
-
-# Each takes the mesh's sizes if it runs inside a manual region.
-REGIONS = {"scan": _scan, "while": _while, "cond": _cond}
+    return lax.while_loop(goes_on, lambda carries: body(*constants, *carries), first)

@@ -1,9 +1,8 @@
-"""Runs a program's tasks under JAX's tracer, in as few `shard_map` regions as it can."""
+"""Runs a program under JAX's tracer, in as few `shard_map` regions as it can."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from functools import partial
@@ -17,126 +16,165 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from shardprop import compat
 from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
-from shardprop.ir.graph import Op
-from shardprop.lower import control
+from shardprop.lower.control import run_scan, run_while
+from shardprop.lower.operations import as_array, run_on_shards
 from shardprop.resharding.run import run_step, run_together
-from shardprop.rules.shard import bind
-from shardprop.schedule.build import Program, ShardedValue, Task
+from shardprop.rules.shard import Shard, bind
+from shardprop.schedule.program import (
+    Barrier,
+    Cast,
+    Compute,
+    Cond,
+    Instruction,
+    Program,
+    Reshard,
+    Scan,
+    ShardedValue,
+    Start,
+    Wait,
+    While,
+)
+from shardprop.schedule.verifier import verify
 from shardprop.sharding.layout import Sizes
 from shardprop.sharding.storage import store, stored_spec, unstore
 
 
 class _Values(dict[ShardedValue, Any]):
-    def __missing__(self, copy: ShardedValue) -> Any:
-        return copy.value.constant
+    def __missing__(self, constant: ShardedValue) -> Any:
+        return constant.value.constant
 
 
 class Emitter:
     """`mesh` must have Auto axes."""
 
     def __init__(self, mesh: Mesh | AbstractMesh, backend: Backend) -> None:
-        self.mesh, self.sizes, self.backend = mesh, Sizes(mesh.shape), backend
+        self.mesh = mesh
+        self.sizes = Sizes(mesh.shape)
+        self.backend = backend
+        self._in_flight: dict[Start, list[Any]] = {}
 
     def program(
         self, program: Program, arguments: Sequence[Any], avals: Sequence[Any]
     ) -> list[Any]:
         """Run a whole program, whose results have these abstract values."""
+        verify(program)
         # The user's stricter settings are for their own code, which has been traced already.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            results = self.on_arrays(program, *arguments)
-        # XLA's partitioner can crash on moving an empty array, so each is made afresh.
+            results = self._on_arrays(program, *arguments)
+        # XLA's partitioner can crash on resharding an empty array, so each is made afresh.
         results = [
-            jnp.zeros(x.shape, x.dtype) if not copy.value.size and copy.value.itemsize else x
-            for x, copy in zip(results, program.results)
+            jnp.zeros(x.shape, x.dtype) if not each.value.size and each.value.itemsize else x
+            for x, each in zip(results, program.results)
         ]
         return [_with_weak_type(x, aval) for x, aval in zip(results, avals, strict=True)]
 
-    def on_arrays(self, program: Program, *arguments: Any) -> list[Any]:
+    def _on_arrays(self, program: Program, *arguments: Any) -> list[Any]:
         """Run outside any manual region, on values as `storage` holds them."""
         values = _Values(zip(program.params, arguments, strict=True))
-        groups = [list(tasks) for _, tasks in itertools.groupby(program.tasks, lambda t: t.outside)]
-        last_group = {c: i for i, tasks in enumerate(groups) for task in tasks for c in task.inputs}
-        last_group |= dict.fromkeys(program.results, len(groups))
-        for index, tasks in enumerate(groups):
-            if tasks[0].outside:
-                self._run(tasks, values, manual=False)
+        stretches = itertools.groupby(program.instructions, lambda each: each.outside)
+        groups = [list(group) for _, group in stretches]
+        last_read = {x: i for i, group in enumerate(groups) for each in group for x in each.inputs}
+        last_read |= dict.fromkeys(program.results, len(groups))
+        for index, group in enumerate(groups):
+            if group[0].outside:
+                self._run(group, values, manual=False)
             else:
-                made = [copy for task in tasks for copy in task.outputs]
-                self._region(tasks, values, [c for c in made if last_group.get(c, 0) > index])
-        return [values[copy] for copy in program.results]
+                made = [x for each in group for x in each.outputs]
+                self._manual_region(group, values, [x for x in made if last_read.get(x, 0) > index])
+        return [values[x] for x in program.results]
 
-    def on_shards(self, program: Program, *arguments: Any) -> list[Any]:
+    def _on_shards(self, program: Program, *arguments: Any) -> list[Any]:
         values = _Values(zip(program.params, arguments, strict=True))
-        self._run(program.tasks, values, manual=True)
-        return [values[copy] for copy in program.results]
+        self._run(program.instructions, values, manual=True)
+        return [values[x] for x in program.results]
 
-    def _region(self, tasks: Sequence[Task], values: _Values, outputs: list[ShardedValue]) -> None:
-        read = dict.fromkeys(copy for task in tasks for copy in task.inputs if copy in values)
-        inputs = [copy for copy in read if copy.value.size]  # JAX 0.10 cannot pass empty ones in
+    def _manual_region(
+        self, instructions: Sequence[Instruction], values: _Values, outputs: list[ShardedValue]
+    ) -> None:
+        read = dict.fromkeys(x for each in instructions for x in each.inputs if x in values)
+        inputs = [x for x in read if x.value.size]  # JAX 0.10 cannot pass empty ones in
 
         def region(*blocks: Any) -> list[Any]:
-            shards = _Values({copy: unstore(x, copy.layout) for copy, x in zip(inputs, blocks)})
-            shards |= {c: jnp.zeros(c.value.shape, c.value.dtype) for c in read if not c.value.size}
-            self._run(tasks, shards, manual=True)
-            return [store(shards[copy], copy.layout) for copy in outputs]
+            shards = _Values({x: unstore(block, x.layout) for x, block in zip(inputs, blocks)})
+            shards |= {x: jnp.zeros(x.value.shape, x.value.dtype) for x in read if not x.value.size}
+            self._run(instructions, shards, manual=True)
+            return [store(shards[x], x.layout) for x in outputs]
 
-        ins, outs = ([stored_spec(copy.layout) for copy in side] for side in (inputs, outputs))
+        ins = tuple(stored_spec(x.layout) for x in inputs)
+        outs = [stored_spec(x.layout) for x in outputs]
         manual = jax.shard_map(
-            region, mesh=self.mesh, in_specs=tuple(ins), out_specs=outs, check_vma=False
+            region, mesh=self.mesh, in_specs=ins, out_specs=outs, check_vma=False
         )
-        values.update(zip(outputs, manual(*(values[copy] for copy in inputs))))
+        values.update(zip(outputs, manual(*(values[x] for x in inputs))))
 
-    def _run(self, tasks: Sequence[Task], values: _Values, manual: bool) -> None:
-        batches: list[list[Task]] = []
-        for task in tasks:
-            batches.append([*(batches.pop() if task.batched else ()), task])
-        for batch in batches:
-            operands = [values[copy] for task in batch for copy in task.inputs]
-            with batch[0].origin.restored(), _types_of(batch[0]):
-                if len(batch) > 1:
-                    moves = [(task.step, task.inputs[0].value.shape) for task in batch if task.step]
-                    moved = run_together(
-                        moves, self.sizes, self.backend, operands, batch[0].inputs[0].read
-                    )
-                    results = [_cast(x, task.outputs[0]) for x, task in zip(moved, batch)]
-                else:
-                    if after := [values[copy] for copy in batch[0].after]:
-                        operands[-1], *after = lax.optimization_barrier([operands[-1], *after])
-                        values.update(zip(batch[0].after, after))
-                    results = self.task(batch[0], operands, manual)
+    def _run(self, instructions: Sequence[Instruction], values: _Values, manual: bool) -> None:
+        for each in instructions:
+            if isinstance(each, Wait):  # XLA finds a collective's end from who reads its results
+                values.update(zip(each.outputs, self._in_flight.pop(each.start), strict=True))
+                continue
+            operands = [values[x] for x in each.inputs]
+            with each.origin.restored(), _types_of(each):
+                if each.after:
+                    awaited = [values[x] for x in each.after]
+                    operands[-1], *awaited = lax.optimization_barrier([operands[-1], *awaited])
+                    values.update(zip(each.after, awaited))
+                results = self._instruction(each, operands, manual)
             results = results if isinstance(results, list | tuple) else [results]
-            values.update(zip([c for task in batch for c in task.outputs], results, strict=True))
+            values.update(zip(each.outputs, results, strict=True))
 
-    def task(self, task: Task, operands: list[Any], manual: bool) -> Any:
-        if task.step:
-            (source,), (target,), value = task.inputs, task.outputs, task.inputs[0].value
-            if task.step.kind == "mask" and is_zero(value):
-                return jnp.zeros(target.layout.local_shape(value.shape, self.sizes), target.dtype)
-            x = _array(operands[0], value.dtype)
-            return _cast(
-                run_step(task.step, value.shape, self.sizes, self.backend, x, source.read), target
-            )
-        if task.cast:
-            return _cast(_array(operands[0], task.inputs[0].dtype), task.outputs[0])
-        if task.fence or task.op.name == "barrier":
-            return lax.optimization_barrier(operands)
-        if not task.strategy:
-            inside = self.on_shards if manual else self.on_arrays
-            bodies = [partial(inside, body) for body in task.bodies]
-            return control.REGIONS[task.op.name](
-                task, bodies, operands, self.sizes if manual else None
-            )
-        if not manual:
-            run = task.strategy.space.rule.outside or bind
-            results = run(task.op, *map(self._pinned, operands, task.inputs))
-            results = results if task.op.primitive.multiple_results else [results]
-            return list(map(self._pinned, results, task.outputs))
-        return _on_shard(task, operands)
+    def _instruction(self, each: Instruction, operands: list[Any], manual: bool) -> Any:
+        bodies = [partial(self._on_shards if manual else self._on_arrays, b) for b in each.bodies]
+        match each:
+            case Compute():
+                return run_on_shards(each, operands) if manual else self._outside(each, operands)
+            case Reshard():
+                return self.reshard(each, *operands)
+            case Start():
+                self._in_flight[each] = self._collective(each.reshards, operands)
+                return []
+            case Cast():
+                return _cast(as_array(operands[0], each.inputs[0].dtype), each.outputs[0])
+            case Barrier():
+                return lax.optimization_barrier(operands)
+            case Scan():
+                return run_scan(each, bodies[0], operands)
+            case While():
+                flags = self._flags(each) if manual else None
+                return run_while(each, bodies[0], bodies[1], operands, flags)
+        assert isinstance(each, Cond)
+        return lax.switch(operands[0], bodies, *operands[1:])
 
-    def _pinned(self, x: Any, copy: ShardedValue) -> Any:
-        if not copy.value.shape or not copy.value.itemsize:
+    def reshard(self, reshard: Reshard, x: Any) -> Any:
+        step, (source,), (target,) = reshard.step, reshard.inputs, reshard.outputs
+        value = source.value
+        if step.kind == "mask" and is_zero(value):
+            return jnp.zeros(target.layout.local_shape(value.shape, self.sizes), target.dtype)
+        x = as_array(x, value.dtype)
+        return _cast(run_step(step, value.shape, self.sizes, self.backend, x, source.read), target)
+
+    def _collective(self, reshards: Sequence[Reshard], operands: list[Any]) -> list[Any]:
+        if len(reshards) == 1:
+            return [self.reshard(reshards[0], operands[0])]
+        steps = [(each.step, each.inputs[0].value.shape) for each in reshards]
+        read = reshards[0].inputs[0].read
+        results = run_together(steps, self.sizes, self.backend, operands, read)
+        return [_cast(x, each.outputs[0]) for x, each in zip(results, reshards)]
+
+    def _flags(self, loop: While) -> Shard:
+        (going,), (use,) = loop.test.results, loop.op.blocks[0].results
+        return Shard(use.op, [going.layout], {}, self.sizes, self.backend)
+
+    def _outside(self, compute: Compute, operands: list[Any]) -> list[Any]:
+        run = compute.strategy.space.rule.outside or bind
+        results = run(compute.op, *map(self._pinned, operands, compute.inputs))
+        results = results if compute.op.primitive.multiple_results else [results]
+        return list(map(self._pinned, results, compute.outputs))
+
+    def _pinned(self, x: Any, sharded: ShardedValue) -> Any:
+        if not sharded.value.shape or not sharded.value.itemsize:
             return x
-        return lax.with_sharding_constraint(x, NamedSharding(self.mesh, stored_spec(copy.layout)))
+        sharding = NamedSharding(self.mesh, stored_spec(sharded.layout))
+        return lax.with_sharding_constraint(x, sharding)
 
 
 def _with_weak_type(x: Any, aval: Any) -> Any:
@@ -146,46 +184,12 @@ def _with_weak_type(x: Any, aval: Any) -> Any:
     return lax.convert_element_type_p.bind(x, new_dtype=aval.dtype, weak_type=weak, sharding=None)
 
 
-def _array(x: Any, dtype: Any) -> Any:
-    return x if isinstance(x, jax.Array) else jnp.asarray(x, dtype)
+def _cast(x: Any, sharded: ShardedValue) -> Any:
+    return x if x.dtype == sharded.dtype else lax.convert_element_type(x, sharded.dtype)
 
 
-def _cast(x: Any, copy: ShardedValue) -> Any:
-    return x if x.dtype == copy.dtype else lax.convert_element_type(x, copy.dtype)
-
-
-def _types_of(task: Task) -> contextlib.AbstractContextManager[Any]:
+def _types_of(instruction: Instruction) -> contextlib.AbstractContextManager[Any]:
     """Terms may wait in 64 bits in a program that has no such types."""
-    wide = not task.bodies and any(copy.bits == 64 for copy in task.inputs + task.outputs)
+    tensors = instruction.inputs + instruction.outputs
+    wide = not instruction.bodies and any(x.bits == 64 for x in tensors)
     return compat.allow_64_bits() if wide else contextlib.nullcontext()
-
-
-def _retyped(op: Op, dtype: Any) -> Op:
-    """The same operation, with results in a wider type."""
-    typed = "new_dtype", "preferred_element_type"
-    params = op.params | {key: dtype for key in typed if key in op.params}
-    if "out_dtype" in params:
-        params["out_dtype"] = None  # that of its operands
-    if "update_jaxpr" in params:  # a scatter holds the function that it applies to two scalars
-        scalar, combine = compat.ShapedArray((), dtype), op.name.removeprefix("scatter-")
-        closed = jax.make_jaxpr(getattr(lax, combine))(scalar, scalar)
-        params["update_jaxpr"] = compat.open_jaxpr(closed)[0]
-    return dataclasses.replace(op, params=params)
-
-
-def _on_shard(task: Task, operands: list[Any]) -> Any:
-    assert task.strategy
-    space, op = task.strategy.space, task.op
-    if task.outputs and task.outputs[0].bits:
-        op = _retyped(op, task.outputs[0].dtype)
-    local = space.rule.local
-    if not local and not any(space.factors[c.factor].fill for c in task.strategy.claims):
-        return bind(op, *operands)
-    shard = task.strategy.shard(op)
-    operands = [_array(x, copy.value.dtype) for x, copy in zip(operands, task.inputs)]
-    for index in dict.fromkeys(claim.factor for claim in task.strategy.claims):
-        factor = space.factors[index]
-        for (operand, value), (tensor, dim, _) in itertools.product(factor.fill, factor.places):
-            if tensor == operand:
-                operands[operand] = shard.fill(operands[operand], operand, dim, value)
-    return local(shard, *operands) if local else shard.bind(*operands)

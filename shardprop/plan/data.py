@@ -39,14 +39,14 @@ class Collective(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """A node of the graph, and the decision for it, which is all that a saved plan replays."""
+    """A node of the graph, and the decisions for it."""
 
     name: str
     source: str
     operands: tuple[str, ...]  # types
     results: tuple[Tensor, ...]
     seconds: float  # of computing, over all trips
-    claims: tuple[tuple[int, int, str], ...]
+    claims: tuple[tuple[str, int, str], ...]  # a factor's label, its runs and an axis
     repeated: tuple[int, ...]  # the operands that are resharded again rather than kept
 
 
@@ -62,9 +62,15 @@ class Details(NamedTuple):
 
     graph: str  # a digest that ignores source lines
     operations: Sequence[Operation]
+    unroll: Sequence[int | bool]  # of each scan, in program order
     replicated: Sequence[Held]  # values that are passed or computed replicated, largest first
     at_peak: Sequence[Held]  # largest first
     memory: Sequence[int]  # the bytes held over the program's course
+
+    @property
+    def interior(self) -> list[Operation]:
+        """The operations other than the ports of arguments and results."""
+        return [op for op in self.operations if op.name != "port:boundary"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from shardprop.ir.graph import Graph, Op, Role, Use, Value
 from shardprop.resharding.resharder import Step
 from shardprop.rules.vocabulary import Work
-from shardprop.schedule.build import Task
+from shardprop.schedule.program import Instruction, Reshard
 from shardprop.sharding.layout import Axes, Layout
-from shardprop.strategies.table import Strategy
+from shardprop.strategies.strategy import Strategy
 from shardprop.units import short_dtype
 
 _MOST_VISITS = 64
@@ -67,18 +67,19 @@ class Explainer:
         ops += [use.op for use in self.graph.uses.get(value, ())]
         return next(filter(None, (op.origin.source() for op in ops)), "")
 
-    def explain(self, task: Task, axes: Axes) -> tuple[str, str]:
+    def explain(self, instruction: Instruction, axes: Axes) -> tuple[str, str]:
         """A collective's source line and reason."""
-        over, op = " and ".join(axes), task.op
-        if task.step:
-            assert task.outputs[0].owner
-            return self._resharded(task.inputs[0].value, task.step, task.outputs[0].owner)
+        over, op = " and ".join(axes), instruction.op
+        if isinstance(instruction, Reshard):
+            (result,) = instruction.outputs
+            assert result.owner
+            return self._resharded(result.value, instruction.step, result.owner)
         if op.name == "while":
             reason = f"a vmapped loop communicates, so {over} must agree on when it ends"
         elif op.outside:
             reason = f"your own {op.name} asks for it"
         else:
-            what = self._subject(op.inputs[0], task.inputs[0].layout)
+            what = self._subject(op.inputs[0], instruction.inputs[0].layout)
             reason = (
                 f"{what} is split over {over} along the dimension that the {_noun(op)} works across"
             )
@@ -121,9 +122,10 @@ class Explainer:
             return self.source(
                 value
             ), f"{what} is {had}, but {self.result_paths[reader.op]} is returned {needs}"
-        stored = "pinned as " if self._is_pinned(value) else "stored as " * bool(self.name(value))
+        if self.name(value):
+            had = f"pinned as {had}" if self._is_pinned(value) else f"stored as {had}"
         source = reader.op.origin.source() or self.source(value)
-        return source, f"{what} is {stored}{had}, but the {_noun(reader.op)} needs it {needs}"
+        return source, f"{what} is {had}, but the {_noun(reader.op)} needs it {needs}"
 
     def _is_pinned(self, value: Value) -> bool:
         name = self.name(value)

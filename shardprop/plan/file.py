@@ -21,7 +21,7 @@ from shardprop.plan.data import Collective, Details, Held, Operation, PlanData, 
 from shardprop.sharding.layout import Cut, Layout, Sizes
 from shardprop.sharding.storage import stored_spec
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "shardprop_plan"
 _REMEDY = "Restore it from version control, or plan again and save."
 
@@ -74,9 +74,19 @@ def load(path: str | os.PathLike[str], kind: type[_Kind]) -> _Kind:
         )
     folder = Path(path).resolve().parent
     try:
+        if version == 1:
+            _from_version_1(document)
         return _decode(document, _relocator(lambda file: os.path.normpath(folder / file)), kind)
     except (KeyError, TypeError, ValueError) as failure:
         raise ShardingError(f"{path} is not a whole plan: {failure!r}. {_REMEDY}") from None
+
+
+def _from_version_1(document: dict[str, Any]) -> None:
+    """It numbered factors, and left unrolling to the lowering. No release that wrote it has today's
+    version, so those decisions are shown, but never replayed."""
+    for op in document["operations"]:
+        op["claims"] = [[f"#{factor}", runs, axis] for factor, runs, axis in op.get("claims", ())]
+    document["unroll"] = []
 
 
 def _relocator(move: _Relocate) -> _Relocate:
@@ -163,6 +173,7 @@ def _encode(plan: PlanData, relocate: _Relocate) -> dict[str, Any]:
         "replicated": held(details.replicated),
         "at_peak": held(details.at_peak),
         "memory": list(details.memory),
+        "unroll": list(details.unroll),
         "operations": [*map(operation, details.operations)],
     }
 
@@ -236,7 +247,12 @@ def _decode(document: dict[str, Any], relocate: _Relocate, kind: type[_Kind]) ->
 
     operations = [*map(operation, document["operations"])]
     details = Details(
-        document["graph"], operations, held("replicated"), held("at_peak"), document["memory"]
+        document["graph"],
+        operations,
+        document["unroll"],
+        held("replicated"),
+        held("at_peak"),
+        document["memory"],
     )
     copied = (
         "function",

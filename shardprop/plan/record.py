@@ -1,4 +1,4 @@
-"""Writes down an outcome as the plain data of a `Plan`."""
+"""Writes down an evaluation as the plain data of a `Plan`."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from shardprop.cost.evaluate import Evaluation
 from shardprop.cost.memory import Buffer
-from shardprop.cost.timeline import tally
 from shardprop.hardware.cluster import Cluster
 from shardprop.ir.digest import digest
-from shardprop.ir.graph import Graph, Op, Value
+from shardprop.ir.graph import Graph, Op, Use, Value
 from shardprop.plan.data import Collective, Details, Held, Operation, Tensor
 from shardprop.plan.explain import Explainer
-from shardprop.schedule.build import ShardedValue
-from shardprop.search.fit import Outcome
+from shardprop.schedule.program import ShardedValue
 from shardprop.sharding.layout import Layout
 from shardprop.units import short_dtype, show_bytes
 from shardprop.version import VERSION
@@ -29,38 +28,46 @@ def versions() -> dict[str, str]:
     return {"shardprop": VERSION, "jax": jax.__version__}
 
 
-def _left_replicated(copy: ShardedValue) -> bool:
+def _left_replicated(x: ShardedValue) -> bool:
     """Whether it is passed or computed so. A gathered value shows as a collective instead."""
-    made = copy.owner and not copy.moved
-    return bool(made and copy.value.shape) and copy.layout == Layout.replicated(
-        len(copy.value.shape)
-    )
+    if not x.owner or x.resharded or not x.value.shape:
+        return False
+    return x.layout == Layout.replicated(len(x.value.shape))
 
 
 class Recorder:
     def __init__(
-        self, graph: Graph, outcome: Outcome, cluster: Cluster, explainer: Explainer
+        self, graph: Graph, evaluation: Evaluation, cluster: Cluster, explainer: Explainer
     ) -> None:
-        self.graph, self.outcome, self.cluster, self.explainer = graph, outcome, cluster, explainer
+        self.graph, self.evaluation, self.cluster, self.explainer = (
+            graph,
+            evaluation,
+            cluster,
+            explainer,
+        )
 
     def figures(self) -> dict[str, Any]:
-        """The fields of a `Plan` that follow from the outcome alone."""
-        total, cluster = tally(self.outcome.program, self.cluster), self.cluster
+        """The fields of a `Plan` that follow from the evaluation alone."""
+        timeline, cluster = self.evaluation.timeline, self.cluster
         collectives = []
-        for launch in total.launches:
-            task, (kind, axes, size, *_), trips = launch
-            why = self.explainer.explain(task, axes)
-            collectives.append(Collective(kind, axes, size, trips, *why, launch.seconds(cluster)))
+        for launch in timeline.launches:
+            kind, axes, size = launch.send.kind, launch.send.axes, launch.send.wire_bytes
+            source, reason = self.explainer.explain(launch.instruction, axes)
+            collectives.append(
+                Collective(kind, axes, size, launch.trips, source, reason, launch.seconds)
+            )
         unruled = {
-            op.name for op, strategy in self.outcome.chosen.items() if not strategy.space.ruled
+            op.name
+            for op, strategy in self.evaluation.decisions.strategies.items()
+            if not strategy.space.ruled
         }
         return {
             "mesh": cluster.sizes,
             "hardware": cluster.hardware,
             "collectives": collectives,
-            "flops": total.flops,
-            "peak_bytes": self.outcome.memory.peak,
-            "compute_seconds": total.compute_seconds,
+            "flops": timeline.flops,
+            "peak_bytes": self.evaluation.memory.peak,
+            "compute_seconds": timeline.compute_seconds,
             "unruled": sorted(unruled),
             "versions": versions(),
             "describe": self.details,
@@ -71,21 +78,25 @@ class Recorder:
         return Tensor(name, value.shape, short_dtype(value.dtype), layout, size * value.itemsize)
 
     def details(self) -> Details:
-        memory, repeated = self.outcome.memory, dict[Op, tuple[int, ...]]()
-        for op, index in self.outcome.repeated:
-            repeated[op] = (*repeated.get(op, ()), index)
-        operations = [self._operation(op, repeated.get(op, ())) for op in self.graph.nodes]
-        several = any(size > 1 for size in self.cluster.sizes.values())
-        left = [buffer for buffer in memory.buffers if several and _left_replicated(buffer.copy)]
+        memory, decisions = self.evaluation.memory, self.evaluation.decisions
+        operations = [self._operation(op) for op in self.graph.nodes]
+        unroll = [decisions.unroll.get(scan, scan.params["unroll"]) for scan in self.graph.scans]
+        left = [buffer for buffer in memory.buffers if _left_replicated(buffer.contents)]
+        left = left if self.cluster.sizes.sharding_axes else []
         replicated = self._held(sorted(left, key=lambda buffer: -buffer.bytes))
         stretches = np.array_split(memory.profile, min(_PROFILE_POINTS, len(memory.profile)))
         profile = [int(each.max()) for each in stretches]
         return Details(
-            digest(self.graph), operations, replicated, self._held(memory.at_peak()), profile
+            digest(self.graph),
+            operations,
+            unroll,
+            replicated,
+            self._held(memory.at_peak()),
+            profile,
         )
 
-    def _operation(self, op: Op, repeated: tuple[int, ...]) -> Operation:
-        strategy, count = self.outcome.chosen[op], len(op.inputs)
+    def _operation(self, op: Op) -> Operation:
+        strategy, count = self.evaluation.decisions.strategies[op], len(op.inputs)
         tensors = [
             self.tensor(v.name, v, layout) for v, layout in zip(op.tensors, strategy.layouts)
         ]
@@ -93,28 +104,27 @@ class Recorder:
         seconds = self.cluster.hardware.compute_seconds(flops, traffic) * op.trips
         name = f"port:{op.role}" if op.role else op.name
         operands = tuple(tensor.type for tensor in tensors[:count])
+        names, repeated = strategy.space.names, self.evaluation.decisions.repeated
         return Operation(
             name,
             op.origin.source(),
             operands,
             tuple(tensors[count:]),
             seconds,
-            strategy.claims,
-            repeated,
+            tuple((names[factor], runs, axis) for factor, runs, axis in strategy.claims),
+            tuple(index for index in range(count) if Use(op, index) in repeated),
         )
 
     def _held(self, buffers: Sequence[Buffer]) -> list[Held]:
-        copies, name, source = (
-            [b.copy for b in buffers[:_MOST_LISTED]],
-            self.explainer.name,
-            self.explainer.source,
-        )
-        return [
-            Held(self.tensor(name(c.value), c.value, c.layout), source(c.value)) for c in copies
-        ]
+        held = []
+        for buffer in buffers[:_MOST_LISTED]:
+            value = buffer.contents.value
+            tensor = self.tensor(self.explainer.name(value), value, buffer.contents.layout)
+            held.append(Held(tensor, self.explainer.source(value)))
+        return held
 
     def memory_advice(self) -> str:
-        held = self._held(self.outcome.memory.at_peak()[:5])
+        held = self._held(self.evaluation.memory.at_peak()[:5])
         lines = [f"  {show_bytes(t.bytes):>10}  {t.name} {t.type}  {source}" for t, source in held]
         return "\n".join([
             "The largest values at the peak are:",

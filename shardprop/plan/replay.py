@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from shardprop.cost.memory import Memory
 from shardprop.errors import ShardingError
 from shardprop.frontend.build import ArgumentSpec, Boundary
 from shardprop.ir.digest import digest
 from shardprop.ir.graph import Graph, Role, Use, Value
-from shardprop.plan.data import PlanData, Tensor
-from shardprop.resharding.resharder import Resharder
-from shardprop.schedule.build import schedule
-from shardprop.schedule.combining import order
-from shardprop.search.fit import Outcome
+from shardprop.plan.data import Operation, PlanData, Tensor
 from shardprop.sharding.layout import Layout, Sizes
-from shardprop.strategies.table import Claim, StrategyTable
+from shardprop.strategies.decisions import Decisions
+from shardprop.strategies.strategy import Claim, Strategy, StrategySpace, in_order
+from shardprop.strategies.table import StrategyTable
 from shardprop.units import short_dtype
 
 
@@ -74,37 +71,35 @@ def _check_specs(
         )
 
 
-def replay(
-    plan: PlanData,
-    graph: Graph,
-    table: StrategyTable,
-    resharder: Resharder,
-    donated: Collection[int],
-) -> Outcome:
-    saved = plan.details.operations
+def replay(plan: PlanData, graph: Graph, table: StrategyTable) -> Decisions:
     if plan.details.graph != digest(graph):
         raise _stale(plan, _first_difference(plan, graph))
     # Donation and pins change which ports there are, but not the operations between them.
-    decisions = [each for each in saved if each.name != "port:boundary"]
-    nodes = [op for op in graph.nodes if op.role is not Role.BOUNDARY]
-    chosen = {
-        op: table.of[op].get(tuple(Claim(*c) for c in each.claims))
-        for op, each in zip(nodes, decisions)
-    }
+    inside = [op for op in graph.nodes if op.role is not Role.BOUNDARY]
+    saved = dict(zip(inside, plan.details.interior))
+    found = {op: _strategy(table[op], each) for op, each in saved.items()}
     for port, tensor in [*zip(graph.arguments, plan.arguments), *zip(graph.results, plan.results)]:
-        found = table.of[port].holding(tensor.layout.effective(tensor.shape, plan.mesh))
-        chosen[port] = found if chosen.get(port, found) is found else None
-    for port in graph.arguments[len(plan.arguments) :]:
-        chosen[port] = table.of[port].unsharded
-    valid = {op: strategy for op, strategy in chosen.items() if strategy}
-    if unfit := next((op for op in graph.nodes if op not in valid), None):
-        where = unfit.origin.source() or unfit.tensors[-1].name
-        raise _stale(plan, f"its layout for {unfit.name} at {where} is no longer possible")
-    repeated = [Use(op, index) for op, each in zip(nodes, decisions) for index in each.repeated]
-    again = set(repeated)
-    program = schedule(graph, valid, resharder, lambda use, *_: use in again)
-    order(program, resharder.cluster)
-    return Outcome([], valid, repeated, program, Memory(program, donated, resharder.sizes))
+        strategy = table[port].holding(tensor.layout.effective(tensor.shape, plan.mesh))
+        # An argument and its next state share a port, so they must have been saved alike.
+        found[port] = strategy if found.get(port, strategy) is strategy else None
+    for port in graph.arguments[len(plan.arguments) :]:  # closed-over arrays, which are pinned
+        found[port] = table[port].unsharded
+
+    strategies = {}
+    for op in graph.nodes:
+        if (strategy := found.get(op)) is None:
+            where = op.origin.source() or op.tensors[-1].name
+            raise _stale(plan, f"its layout for {op.name} at {where} is no longer possible")
+        strategies[op] = strategy
+    repeated = frozenset(Use(op, index) for op, each in saved.items() for index in each.repeated)
+    return Decisions(strategies, repeated, dict(zip(graph.scans, plan.details.unroll)))
+
+
+def _strategy(space: StrategySpace, saved: Operation) -> Strategy | None:
+    if any(name not in space.names for name, _, _ in saved.claims):
+        return None
+    claims = [Claim(space.names.index(name), runs, axis) for name, runs, axis in saved.claims]
+    return space.get(in_order(tuple(claims)))
 
 
 def _first_difference(plan: PlanData, graph: Graph) -> str:

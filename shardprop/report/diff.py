@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from shardprop.errors import ShardingError
-from shardprop.plan.data import PlanData, Tensor
+from shardprop.plan.data import Operation, PlanData, Tensor
 from shardprop.report.groups import short_source
 from shardprop.units import show_bytes, show_flops, show_seconds
 
@@ -40,11 +40,13 @@ def _lines(old: PlanData, new: PlanData) -> Iterator[str]:
     if old.details.graph != new.details.graph:
         yield "the function computes something else"
         return
-    inside = (
-        [op for op in plan.details.operations if op.name != "port:boundary"] for plan in (old, new)
-    )
-    if changed := sum((a.claims, a.repeated) != (b.claims, b.repeated) for a, b in zip(*inside)):
-        yield f"{changed} operations run in other layouts"
+    pairs = zip(old.details.interior, new.details.interior)
+    if changed := [a for a, b in pairs if _layouts(a) != _layouts(b)]:
+        yield f"{len(changed)} operations run in other layouts"
+
+
+def _layouts(op: Operation) -> object:
+    return op.operands, [tensor.layout for tensor in op.results], op.repeated
 
 
 def _tensors(old: Sequence[Tensor], new: Sequence[Tensor]) -> Iterator[str]:

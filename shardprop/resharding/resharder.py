@@ -26,9 +26,22 @@ from shardprop.sharding.layout import (
     is_plain,
 )
 
-_MERGED = 0.25  # of a launch: all-reduces that do not depend on each other share one
-_LARGE_LAYER, _LARGE_STACK = 1 << 24, 1 << 29
-_MOST_ROUNDS = 64  # of a direct exchange; beyond it, collectives are always better
+# The collectives of which small, independent ones can share a launch.
+COMBINABLE = "all_reduce", "all_gather", "reduce_scatter"
+# The share of a launch that an all-reduce is taken to need before its program is known. A guess:
+# most are of gradients or statistics, which come several at a time.
+USUAL_SHARE = 0.25
+# A mask puts off a reduction, which could else have shared an earlier launch. This share of one
+# is a guess, only large enough to decide between plans that send the same.
+_MASK_DELAY = USUAL_SHARE / 8
+# Of a pass over memory, for a copy that XLA mostly fuses into whatever reads it. A guess.
+_FUSED_COPY = 0.25
+# From these sizes, in bytes, a stack is gathered a layer at a time. On H100s a launch is then under
+# a fifth of a layer's time, and the second copy that it avoids is near 1% of their memory.
+_LARGE_LAYER = 1 << 24
+_LARGE_STACK = 1 << 29
+# Of a direct exchange. A bound on planning time: so many launches lose to any one collective.
+_MOST_ROUNDS = 64
 
 
 class Step(NamedTuple):
@@ -36,6 +49,10 @@ class Step(NamedTuple):
     axes: Axes
     source: Layout
     target: Layout
+
+    @property
+    def communicates(self) -> bool:
+        return self.kind not in ("slice", "mask")
 
     @property
     def adds(self) -> bool:
@@ -65,7 +82,7 @@ class Step(NamedTuple):
         return layers if size >= _LARGE_LAYER and size * layers >= _LARGE_STACK else 1
 
     def _ring(self, shape: Shape, itemsize: float, sizes: Sizes) -> list[Send]:
-        if self.kind in ("slice", "mask"):
+        if not self.communicates:
             return []
         # A scattered operand is padded first, which the target's shape accounts for.
         before, after = (end.local_shape(shape, sizes) for end in (self.source, self.target))
@@ -161,21 +178,31 @@ class Resharder:
                     _Cost(fixed + rest.fixed, per_byte + rest.per_byte, max(held, rest.peak)),
                 )
 
+    def copy_seconds(self, step: Step, result_bytes: float) -> float:
+        """The time that a step takes on the device itself, beside what it sends."""
+        seconds = self.cluster.hardware.compute_seconds(0, result_bytes)
+        if step.kind in ("slice", "mask", "permute"):
+            return _FUSED_COPY * seconds
+        if step.kind == "all_gather" and self.cluster.backend.slow_block_transposes:
+            gathered = [old for old, new in zip(step.source.dims, step.target.dims) if old != new]
+            return seconds if len(gathered) > 1 else 0.0
+        return 0.0
+
     def _step_cost(self, shape: Shape, step: Step) -> tuple[float, float]:
-        copy = self.cluster.hardware.compute_seconds(0, self._share(shape, step.target))
-        if step.kind in ("slice", "mask"):
-            # A mask puts off a reduction, which could else have shared an earlier launch.
-            delay = _MERGED / 8 * self.cluster.hardware.latency * (step.kind == "mask")
-            return delay, copy / 4  # usually fused into whatever reads it
+        """Its fixed seconds, and its seconds for each byte of the unsharded value."""
+        copy = self.copy_seconds(step, self._share(shape, step.target))
+        if step.kind == "slice":
+            return 0.0, copy
+        if step.kind == "mask":
+            return _MASK_DELAY * self.cluster.hardware.latency, copy
         latency, bandwidth = self.cluster.rates(step.kind, step.axes)
         if step.kind == "permute":
             rounds, share = _exchange_estimate(shape, step.source, step.target, self.sizes)
-            return latency * rounds, share / bandwidth + copy / 4
+            return latency * rounds, share / bandwidth + copy
+        if step.kind == "all_reduce":
+            latency *= USUAL_SHARE
         (send,) = step.sends(shape, 1 / math.prod(shape), self.sizes)
-        changed = sum(old != new for old, new in zip(step.source.dims, step.target.dims))
-        if step.kind == "all_gather" and changed > 1 and self.cluster.backend.slow_block_transposes:
-            return latency, send.wire_bytes / bandwidth + copy  # sorting the blocks is a slow pass
-        return latency * (_MERGED if step.kind == "all_reduce" else 1), send.wire_bytes / bandwidth
+        return latency, send.wire_bytes / bandwidth + copy
 
 
 def _exchange_estimate(
@@ -186,8 +213,10 @@ def _exchange_estimate(
     for size, old, new in zip(shape, source.dims, target.dims):
         runs = [max((cut.runs for cut in cuts), default=1) for cuts in (old, new)]
         have, want = (block(size, cuts, sizes) // n for cuts, n in zip((old, new), runs))
-        ragged = bool(old and new and have % want and want % have)
-        parts = runs[1] * (-(-want // have) + ragged)
+        senders = -(-want // have)
+        if old and new and have % want and want % have:  # the blocks straddle each other's ends
+            senders += 1
+        parts = runs[1] * senders
         if old != new:
             rounds *= parts
         share *= parts * min(have, want) / size

@@ -27,7 +27,7 @@ def _callback(op: Op) -> Rule:
     """Nothing: it runs once, on whole values, as under `jax.jit`. See `sp.local` for shards."""
 
     def sends(shard: Shard) -> list[Send]:  # XLA hands the one device's results to the others
-        axes = tuple(axis for axis, size in shard.sizes.items() if size > 1)
+        axes = shard.sizes.sharding_axes
         outputs = range(len(op.inputs), len(op.tensors))
         return [shard.send("all_reduce", axes, shard.bytes(t)) for t in outputs if axes]
 

@@ -1,93 +1,135 @@
-"""When collectives launch: small ones together on CPUs, and large ones in time elsewhere."""
+"""Turns reshards into collectives, with one launch for small ones that can go together.
+
+Collectives of one kind, over the same axes, can share a launch if none needs another's result. That
+holds for those of one *depth*: the most small collectives on any path to them, themselves included.
+
+    a = all_reduce(x)       depth 1             a, c = all_reduce(x, y)
+    b = all_reduce(f(a))    depth 2      ->     b = all_reduce(f(a))
+    c = all_reduce(y)       depth 1
+
+A back end that combines collectives by itself is left to, and they are only marked as merged.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from shardprop.hardware.cluster import Cluster
+from shardprop.resharding.resharder import COMBINABLE
 from shardprop.rules.vocabulary import can_be_partial
-from shardprop.schedule.build import Program, ShardedValue, Task
-from shardprop.schedule.deadlines import pace
+from shardprop.schedule.program import Instruction, Reshard, ShardedValue, Start, Wait
 
-_KINDS = "all_reduce", "all_gather", "reduce_scatter"
-_SMALL = 4  # launches: a collective that takes less time than so many is worth two more copies
-_MOST_MEMBERS, _MOST_BYTES = 64, 1 << 22
+# Combining copies the data into one buffer and out again. A collective that takes less time than so
+# many launches is worth that. A rule of thumb: those copies cost a fraction of sending the bytes.
+_SMALL = 4
+# Bounds on a group, which must wait for its last operand and hold them all. Both are guesses, kept
+# well under the 30 MiB up to which XLA combines on GPUs.
+_MOST_MEMBERS = 64
+_MOST_BYTES = 1 << 22
 
-
-def order(program: Program, cluster: Cluster) -> None:
-    """Arrange a program's collectives for XLA's back end. Only on accelerators does that merge
-    small ones by itself, and only there does it move large ones to hide their time."""
-    if not cluster.backend.combines_collectives:
-        _batch(program, cluster)
-    if cluster.backend.delays_reductions:
-        pace(program)
+Needs = Mapping[Instruction, list[Instruction]]
+Groups = Mapping[Instruction, list[Reshard]]  # for each small collective, all that share its launch
 
 
-def _batch(program: Program, cluster: Cluster) -> None:
-    """Launch as one the small collectives that do not depend on each other."""
-    needs = _dependencies(program.tasks)
-    depth: dict[Task, int] = {}  # the most small collectives on any path to a task's end
-    open_batches: dict[Hashable, list[Task]] = {}
-    batch_of: dict[Task, list[Task]] = {}
-    for task in program.tasks:
-        for body in task.bodies:
-            _batch(body, cluster)
-        depth[task] = max([depth[other] for other in needs[task]], default=0)
-        if task.step and _is_small(task, cluster):
-            depth[task] += 1
-            operand = task.inputs[0]
-            exact = operand.read and task.step.adds
-            key = depth[task], task.step.kind, task.step.axes, operand.dtype, exact
-            members = open_batches.setdefault(key, [])
-            if len(members) == _MOST_MEMBERS or sum(map(_bytes, members)) > _MOST_BYTES:
-                open_batches[key] = []
-            batch_of[task] = open_batches[key]
-            batch_of[task].append(task)
-    if any(len(batch) > 1 for batch in batch_of.values()):
-        program.tasks = _ordered(program.tasks, needs, batch_of)
+def launch_collectives(instructions: Sequence[Instruction], cluster: Cluster) -> list[Instruction]:
+    """With a `Start` and a `Wait` in place of each reshard that communicates."""
+    small = [
+        each for each in instructions if isinstance(each, Reshard) and _is_small(each, cluster)
+    ]
+    groups: Groups = {}
+    if len(small) > 1:
+        needs = _dependencies(instructions)
+        groups = _groups(instructions, small, needs)
+    ours = not cluster.backend.combines_collectives
+    if ours and any(len(group) > 1 for group in groups.values()):
+        instructions = _groups_together(instructions, needs, groups)
+
+    launched: list[Instruction] = []
+    for each in instructions:
+        if not isinstance(each, Reshard) or not each.step.communicates:
+            launched.append(each)
+            continue
+        group = groups.get(each, [each])
+        if not ours:
+            launched += _start_and_wait([each], merged=each is not group[0])
+        elif each is group[0]:
+            launched += _start_and_wait(group, merged=False)
+    return launched
 
 
-def _bytes(task: Task) -> int:
-    return max(task.inputs[0].bytes, task.outputs[0].bytes)
+def _start_and_wait(reshards: Sequence[Reshard], merged: bool) -> tuple[Start, Wait]:
+    operands = [each.inputs[0] for each in reshards]
+    results = [each.outputs[0] for each in reshards]
+    start = Start(reshards[0].op, operands, [], reshards, merged)
+    return start, Wait(start.op, operands, results, start)
 
 
-def _is_small(task: Task, cluster: Cluster) -> bool:
-    step, value = task.step, task.inputs[0].value
-    if not step or step.kind not in _KINDS or not can_be_partial(value.dtype):
+def _bytes(reshard: Reshard) -> int:
+    return max(reshard.inputs[0].bytes, reshard.outputs[0].bytes)
+
+
+def _is_small(reshard: Reshard, cluster: Cluster) -> bool:
+    step, (operand,) = reshard.step, reshard.inputs
+    if step.kind not in COMBINABLE or _bytes(reshard) >= _MOST_BYTES:
         return False
-    (send,) = step.sends(value.shape, task.inputs[0].itemsize, cluster.sizes)
+    if not can_be_partial(operand.value.dtype):
+        return False
+    (send,) = step.sends(operand.value.shape, operand.itemsize, cluster.sizes)
     latency, _ = cluster.rates(send.kind, send.axes)
-    return cluster.seconds(send) < _SMALL * latency and _bytes(task) < _MOST_BYTES
+    return cluster.seconds(send) < _SMALL * latency
 
 
-def _dependencies(tasks: Sequence[Task]) -> dict[Task, list[Task]]:
-    makers: dict[ShardedValue, Task] = {}
-    needs: dict[Task, list[Task]] = {}
-    latest_effect: list[Task] = []
-    for task in tasks:
-        needs[task] = [makers[copy] for copy in task.inputs if copy in makers]
-        if task.op.has_effects and not task.step:
-            needs[task] += latest_effect
-            latest_effect = [task]
-        makers |= dict.fromkeys(task.outputs, task)
+def _dependencies(instructions: Sequence[Instruction]) -> Needs:
+    """What must run before each instruction: its operands' makers, and the previous effect."""
+    makers: dict[ShardedValue, Instruction] = {}
+    needs: dict[Instruction, list[Instruction]] = {}
+    previous_effect: list[Instruction] = []
+    for each in instructions:
+        needs[each] = [makers[x] for x in each.inputs if x in makers]
+        if each.has_effects:
+            needs[each] += previous_effect
+            previous_effect = [each]
+        for result in each.outputs:
+            makers[result] = each
     return needs
 
 
-def _ordered(
-    tasks: Sequence[Task], needs: dict[Task, list[Task]], batch_of: dict[Task, list[Task]]
-) -> list[Task]:
-    """The old order, but with each batch, and all that it needs, where its first member was."""
-    done: dict[Task, None] = {}
-    position = {task: index for index, task in enumerate(tasks)}
-    for first in tasks:
-        pending = [first]
+def _groups(instructions: Sequence[Instruction], small: Sequence[Reshard], needs: Needs) -> Groups:
+    depths: dict[Instruction, int] = {}
+    counted = set(small)
+    for each in instructions:
+        depths[each] = max([depths[other] for other in needs[each]], default=0)
+        if each in counted:
+            depths[each] += 1
+
+    groups: dict[Instruction, list[Reshard]] = {}
+    latest: dict[Hashable, list[Reshard]] = {}
+    for each in small:
+        step, (operand,) = each.step, each.inputs
+        as_integers = operand.read and step.adds
+        key = depths[each], step.kind, step.axes, operand.dtype, as_integers
+        group = latest.get(key)
+        if group is None or len(group) == _MOST_MEMBERS or sum(map(_bytes, group)) > _MOST_BYTES:
+            group = latest[key] = []
+        group.append(each)
+        groups[each] = group
+    return groups
+
+
+def _groups_together(
+    instructions: Sequence[Instruction], needs: Needs, groups: Groups
+) -> list[Instruction]:
+    """The old order, but with each group, and all that it needs, where its first member was."""
+    placed: dict[Instruction, None] = {}
+    position = {each: index for index, each in enumerate(instructions)}
+    for wanted in instructions:
+        pending = [wanted]
         while pending:
-            members = batch_of.get(pending[-1], pending[-1:])
-            if missing := [each for task in members for each in needs[task] if each not in done]:
+            members: Sequence[Instruction] = groups.get(pending[-1]) or pending[-1:]
+            missing = [other for each in members for other in needs[each] if other not in placed]
+            if missing:
                 pending += sorted(missing, key=position.__getitem__, reverse=True)
-                continue
-            pending.pop()
-            done |= dict.fromkeys(members)
-            for task in members[1:]:
-                task.batched = True
-    return list(done)
+            else:
+                pending.pop()
+                placed |= dict.fromkeys(members)
+    return list(placed)

@@ -1,4 +1,4 @@
-"""The strategies open to a node in one solve, and the tables of what they and their moves cost."""
+"""The strategies open to a node in one solve, and what they and the reshards between them cost."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import numpy as np
 from shardprop.resharding.resharder import Resharder
 from shardprop.search.shardable import Shardable
 from shardprop.sharding.layout import Axes, Layout, Shape
-from shardprop.strategies.table import Claim, Claims, Strategy, StrategySpace, in_order
+from shardprop.strategies.strategy import Claim, Claims, Strategy, StrategySpace, in_order
 
-_OUT_OF_ORDER = 1e-3  # between equals, axes keep the order of the mesh
-_TIE = 1e-9  # seconds: between equals, fewer claims win
+# Both only break ties, and are far below any real difference.
+_OUT_OF_ORDER = 1e-3  # of an operation's time: axes keep the order of the mesh
+_PER_CLAIM = 1e-9  # seconds: fewer claims win
 
 
 class Neighbourhood(NamedTuple):
@@ -25,7 +26,7 @@ class Neighbourhood(NamedTuple):
 
 
 class Column:
-    """One tensor's layout under each strategy of a menu. Equal columns are the same object."""
+    """One tensor's layout under each strategy in turn. Equal columns are one object."""
 
     __slots__ = ("bytes", "itemsize", "layouts", "shape")
 
@@ -37,6 +38,8 @@ class Column:
 
 
 class Candidates(NamedTuple):
+    """The strategies among which one solve picks for a node, and the seconds of each."""
+
     strategies: Sequence[Strategy]
     seconds: np.ndarray
     columns: list[Column]
@@ -44,31 +47,35 @@ class Candidates(NamedTuple):
 
 
 class CostTables:
-    """Builds menus and tables, each once. `thin` sizes may be sharded however much they pad."""
+    """Builds candidates and tables, each once. `thin` sizes may be sharded however they pad."""
 
     def __init__(self, resharder: Resharder, thin: Collection[int]) -> None:
         self.resharder, self.thin = resharder, thin
-        self._menus: dict[object, Candidates] = {}
+        self._candidates: dict[object, Candidates] = {}
         self._columns: dict[object, Column] = {}
         self._seconds: dict[Strategy, float] = {}
         self._tables: dict[tuple[Column, Column], np.ndarray] = {}
         self._masks: dict[tuple[Column, Column], np.ndarray] = {}
-        self._moves: dict[tuple[Shape, int], dict[tuple[Layout, Layout], float]] = {}
+        self._reshards: dict[tuple[Shape, int], dict[tuple[Layout, Layout], float]] = {}
 
-    def around(self, current: Strategy, offer: Shardable, move: Neighbourhood) -> Candidates:
-        """What `move` can make of a strategy. The strategy itself is always among them."""
-        key = current, offer, move
-        if key not in self._menus:
+    def around(
+        self, current: Strategy, shardable: Shardable, neighbourhood: Neighbourhood
+    ) -> Candidates:
+        """A strategy's neighbours. The strategy itself is always among them."""
+        key = current, shardable, neighbourhood
+        if key not in self._candidates:
             space = current.space
-            found = [space.get(claims) for claims in _candidates(current, offer, move)]
+            found = [
+                space.get(claims) for claims in _claims_around(current, shardable, neighbourhood)
+            ]
             worthwhile = [c for c in dict.fromkeys(found) if c and self._is_worthwhile(c)]
             if current not in worthwhile:
                 worthwhile.append(current)
-            self._menus[key] = self.of(*worthwhile)._replace(current=worthwhile.index(current))
-        return self._menus[key]
+            self._candidates[key] = self.of(*worthwhile)._replace(current=worthwhile.index(current))
+        return self._candidates[key]
 
     def of(self, *strategies: Strategy) -> Candidates:
-        if strategies not in self._menus:
+        if strategies not in self._candidates:
             columns = []
             for tensor, value in enumerate(strategies[0].space.op.tensors):
                 key = value.shape, value.itemsize, tuple([c.layouts[tensor] for c in strategies])
@@ -77,15 +84,17 @@ class CostTables:
                         *key, [strategy.bytes[tensor] for strategy in strategies]
                     )
                 columns.append(self._columns[key])
-            self._menus[strategies] = Candidates(
+            self._candidates[strategies] = Candidates(
                 strategies, np.array([*map(self.seconds, strategies)]), columns
             )
-        return self._menus[strategies]
+        return self._candidates[strategies]
 
     def seconds(self, strategy: Strategy) -> float:
         if strategy not in self._seconds:
             cluster, (flops, traffic, sends) = self.resharder.cluster, strategy.effort
-            work = cluster.hardware.compute_seconds(flops, traffic) + _TIE * len(strategy.claims)
+            work = cluster.hardware.compute_seconds(flops, traffic) + _PER_CLAIM * len(
+                strategy.claims
+            )
             axes = strategy.space.axes
             pairs = itertools.pairwise(strategy.claims)
             if any(a[:2] == b[:2] and axes.index(a.axis) > axes.index(b.axis) for a, b in pairs):
@@ -94,10 +103,10 @@ class CostTables:
         return self._seconds[strategy]
 
     def table(self, source: Column, target: Column) -> np.ndarray:
-        """The seconds to move a value from each layout of one column to each of another."""
+        """The seconds to reshard a value from each layout of one column to each of another."""
         table = self._tables.get((source, target))
         if table is None:
-            known, found = self._moves.setdefault((source.shape, source.itemsize), {}), []
+            known, found = self._reshards.setdefault((source.shape, source.itemsize), {}), []
             for pair in itertools.product(source.layouts, target.layouts):
                 if (seconds := known.get(pair)) is None:
                     seconds = known[pair] = self.resharder.seconds(
@@ -108,7 +117,7 @@ class CostTables:
         return table
 
     def masks(self, source: Column, target: Column) -> np.ndarray:
-        """Infinity for each move that would make a value partial over a further axis, else 0."""
+        """Infinity for each reshard that makes a value partial over a further axis, else 0."""
         if (source, target) not in self._masks:
             masks = [
                 [not set(new.partial) <= set(old.partial) for new in target.layouts]
@@ -129,30 +138,32 @@ class CostTables:
         return True
 
 
-def _candidates(current: Strategy, offer: Shardable, move: Neighbourhood) -> Iterator[Claims]:
+def _claims_around(
+    current: Strategy, shardable: Shardable, neighbourhood: Neighbourhood
+) -> Iterator[Claims]:
     space = current.space
-    axes = [axis for axis in move.axes if axis in space.axes]
+    axes = [axis for axis in neighbourhood.axes if axis in space.axes]
     rest = tuple(claim for claim in current.claims if claim.axis not in axes)
-    if not move.together:
-        yield from placements(space, rest, offer, axes)
+    if not neighbourhood.together:
+        yield from claims_placing(space, rest, shardable, axes)
         return
     yield rest
-    for (factor, runs), order in itertools.product(offer, itertools.permutations(axes)):
+    for (factor, runs), order in itertools.product(shardable, itertools.permutations(axes)):
         yield in_order((*rest, *(Claim(factor, runs, axis) for axis in order)))
     traded = dict(zip(axes, axes[1:] + axes[:1]))
     yield tuple(claim._replace(axis=traded.get(claim.axis, claim.axis)) for claim in current.claims)
 
 
-def placements(
-    space: StrategySpace, claims: Claims, offer: Shardable, axes: list[str]
+def claims_placing(
+    space: StrategySpace, claims: Claims, shardable: Shardable, axes: Sequence[str]
 ) -> Iterator[Claims]:
     if not axes:
         yield claims
         return
-    yield from placements(space, claims, offer, axes[1:])
-    for slot in offer:
-        first = sum(claim[:2] < slot for claim in claims)
-        last = sum(claim[:2] <= slot for claim in claims)
-        for index in range(last, first - 1, -1) if space.factors[slot[0]].places else [last]:
-            placed = (*claims[:index], Claim(*slot, axes[0]), *claims[index:])
-            yield from placements(space, placed, offer, axes[1:])
+    yield from claims_placing(space, claims, shardable, axes[1:])
+    for target in shardable:
+        first = sum(claim[:2] < target for claim in claims)
+        last = sum(claim[:2] <= target for claim in claims)
+        for index in range(last, first - 1, -1) if space.factors[target[0]].places else [last]:
+            placed = (*claims[:index], Claim(*target, axes[0]), *claims[index:])
+            yield from claims_placing(space, placed, shardable, axes[1:])

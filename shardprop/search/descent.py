@@ -4,24 +4,39 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 from shardprop.search.candidates import Neighbourhood
 from shardprop.search.problem import Problem, State
 from shardprop.sharding.layout import Axes
 
-_MOST_JOINT_WORK = 60_000  # below it, all axes are solved at once, which is exact
+# These bound planning time, and were set on the workloads in `benchmarks/`.
+_MOST_JOINT_WORK = 60_000  # table entries; below it, all axes are solved at once, which is exact
 _MOST_PASSES = 4
 _GAIN = 1e-4  # a smaller relative gain is not worth another pass
 
 
+@dataclass
 class Descent:
-    def __init__(self, problem: Problem, axes: Axes, tick: Callable[[], None]) -> None:
-        self.problem, self.axes, self.tick = problem, axes, tick
-        self.exact = len(axes) == 1 or problem.work(Neighbourhood(axes)) <= _MOST_JOINT_WORK
-        self.singles = [Neighbourhood((axis,)) for axis in axes]
-        self.pairs = [
-            Neighbourhood(pair, together=True) for pair in itertools.combinations(axes, 2)
-        ]
+    problem: Problem
+    axes: Axes
+    tick: Callable[[], None]  # called before each solve
+
+    @cached_property
+    def exact(self) -> bool:
+        """Whether one solve can place all axes."""
+        return (
+            len(self.axes) == 1 or self.problem.work(Neighbourhood(self.axes)) <= _MOST_JOINT_WORK
+        )
+
+    @property
+    def singles(self) -> list[Neighbourhood]:
+        return [Neighbourhood((axis,)) for axis in self.axes]
+
+    @property
+    def pairs(self) -> list[Neighbourhood]:
+        return [Neighbourhood(pair, together=True) for pair in itertools.combinations(self.axes, 2)]
 
     def from_scratch(self) -> State:
         """Sweeps stop in local optima, so they start from several places and then combine."""

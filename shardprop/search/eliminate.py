@@ -9,31 +9,53 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from shardprop.search.programme import solve_programme
 
-_MOST_ENTRIES = 1 << 19  # in one table
+_MOST_ENTRIES = 1 << 19  # in one table: 4 MiB, which bounds a solve's memory
 
 Scope = tuple[int, ...]
 
 
-class Eliminator:
-    """Solves any costs on one structure: tables on `scopes`, each of one variable or of two."""
+class _Entry(NamedTuple):
+    """The bucket that a table falls in, and how to align it with that bucket's axes."""
 
-    def __init__(self, scopes: Sequence[Scope], typical_sizes: Sequence[int]) -> None:
-        self.order, self.rests, self.chains = _order(scopes, typical_sizes)
-        self.rank = {variable: rank for rank, variable in enumerate(self.order)}
-        self.axes = [(variable, *rest) for variable, rest in zip(self.order, self.rests)]
-        self.entries = [self._entry(scope) for scope in scopes]
-        self.messages = [self._entry(rest) if rest else None for rest in self.rests]
+    bucket: int
+    flipped: bool
+    index: tuple[slice | None, ...]  # type: ignore[assignment]
 
-    def _entry(self, scope: Scope) -> tuple[int, bool, tuple[slice | None, ...]]:
-        """The bucket that a table falls in, and how to align it with that bucket's axes."""
-        bucket = min([self.rank[variable] for variable in scope])
-        index = tuple([slice(None) if each in scope else None for each in self.axes[bucket]])
-        return bucket, self.rank[scope[0]] != bucket, index
+
+class Eliminator(NamedTuple):
+    """Solves any costs on one structure of tables, each of one variable or of two.
+
+    Attributes:
+        axes: of each bucket, in order: the variable that it eliminates, then its neighbours.
+        chains: how many buckets come first that have at most two neighbours.
+        entries: where each table goes.
+        messages: where each bucket's minimum goes.
+    """
+
+    axes: Sequence[Scope]
+    chains: int
+    entries: Sequence[_Entry]
+    messages: Sequence[_Entry | None]
+
+    @staticmethod
+    def of(scopes: Sequence[Scope], typical_sizes: Sequence[int]) -> Eliminator:
+        order, rests, chains = _order(scopes, typical_sizes)
+        rank = {variable: index for index, variable in enumerate(order)}
+        axes = [(variable, *rest) for variable, rest in zip(order, rests)]
+
+        def entry(scope: Scope) -> _Entry:
+            bucket = min([rank[variable] for variable in scope])
+            index = tuple([slice(None) if each in scope else None for each in axes[bucket]])
+            return _Entry(bucket, rank[scope[0]] != bucket, index)
+
+        messages = [entry(rest) if rest else None for rest in rests]
+        return Eliminator(axes, chains, [entry(scope) for scope in scopes], messages)
 
     def work(self, sizes: Sequence[int]) -> list[int]:
         """The entries of each table that elimination would build."""
@@ -42,8 +64,8 @@ class Eliminator:
     def solve(self, tables: Sequence[np.ndarray], sizes: Sequence[int]) -> list[int]:
         """The value of each variable in a cheapest assignment. Ties go to the lowest."""
         fits = max(self.work(sizes), default=0) <= _MOST_ENTRIES
-        count = len(self.order) if fits else self.chains
-        buckets: list[list[np.ndarray]] = [[] for _ in self.order]
+        count = len(self.axes) if fits else self.chains
+        buckets: list[list[np.ndarray]] = [[] for _ in self.axes]
         for table, (bucket, flipped, index) in zip(tables, self.entries):
             buckets[bucket].append((table.T if flipped else table)[index])
         totals = []
@@ -53,8 +75,8 @@ class Eliminator:
                 total = total + part
             totals.append(total)
             if message:
-                buckets[message[0]].append(np.minimum.reduce(total)[message[2]])
-        values = [0] * len(self.order)
+                buckets[message.bucket].append(np.minimum.reduce(total)[message.index])
+        values = [0] * len(self.axes)
         for variable, value in self._solve_core(buckets, count, sizes).items():
             values[variable] = value
         for axes, total in zip(reversed(self.axes[:count]), reversed(totals)):

@@ -1,59 +1,185 @@
-"""Puts prices on memory, and adjusts them until the cheapest plan fits."""
+"""The search's outer loop: the solver proposes, `evaluate` judges, and prices on memory rise until
+a proposal fits."""
 
 from __future__ import annotations
 
-import bisect
-from collections import defaultdict
 from collections.abc import Callable, Collection
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
-import numpy as np
-
-from shardprop.cost.memory import Memory
-from shardprop.ir.graph import Graph, Op, Use
+from shardprop.cost.evaluate import Evaluation, evaluate
+from shardprop.ir.graph import Graph, Op
 from shardprop.resharding.resharder import Resharder
-from shardprop.schedule.build import Program, ShardedValue, schedule
-from shardprop.schedule.combining import order
 from shardprop.search.descent import Descent
-from shardprop.search.penalty import standing_prices
+from shardprop.search.formulate import formulate
+from shardprop.search.penalty import BytePrices, memory_penalty, penalty_seconds
+from shardprop.search.prices import FREE, MemoryPrices, raised, repeated_reshards
 from shardprop.search.problem import Problem, State
+from shardprop.search.unroll import unrolled_scans
+from shardprop.strategies.decisions import Decisions
 from shardprop.strategies.propagate import propagate
-from shardprop.strategies.table import Strategy, StrategyTable
+from shardprop.strategies.strategy import Strategy
+from shardprop.strategies.table import StrategyTable
 from shardprop.sums.count import is_maskable, partial_operands
 
-_SPARE = 1.2  # without an explicit limit: the peak allowed, over that of the propagated plan
+# With no explicit limit, the peak that is allowed, over the propagated plan's. It is the margin
+# within which a user who comes from `jax.jit` should not be surprised, and 64 KiB for tiny
+# programs.
+_SPARE = 1.2
 _SPARE_BYTES = 1 << 16
-_FIRST_PRICE = 0.02  # the whole peak then costs this share of the step
+# The first prices make the whole peak cost this share of the step, and each rise is so many times
+# the last. The ninth then outweighs the step a thousandfold, and the fourth about equals it, which
+# is as far as a limit that nobody asked for is worth pursuing.
+_FIRST_PRICE = 0.02
 _GROWTH = 4.0
 _MOST_RISES = 9
 _MOST_SOFT_RISES = 4
+# These bound planning time: each try is one `evaluate`. Three halvings find a price to within 1.4x.
 _HALVINGS = 3
 _MOST_FILLS = 10
 
 
-class Outcome(NamedTuple):
+class Proposal(NamedTuple):
+    """`score` is what plans are compared by: `evaluate`'s time, and the memory penalty."""
+
     state: State
-    chosen: dict[Op, Strategy]
-    repeated: list[Use]  # uses that move their operand again, to hold no copy meanwhile
-    program: Program
-    memory: Memory
+    evaluation: Evaluation
+    score: float
+
+    @property
+    def peak(self) -> int:
+        return self.evaluation.peak
 
 
-class Prices(NamedTuple):
-    """Seconds for each byte held: by a tensor, and across each node in program order."""
-
-    of_tensors: dict[Use, float]
-    at_nodes: dict[int, float]
-
-    def scaled(self, factor: float) -> Prices:
-        return Prices(
-            {use: price * factor for use, price in self.of_tensors.items()},
-            {node: price * factor for node, price in self.at_nodes.items()},
-        )
+def _better(one: Proposal, other: Proposal) -> Proposal:
+    return other if other.score < one.score else one
 
 
-_FREE = Prices({}, {})
+@dataclass
+class Search:
+    """Unless asked to `spend` spare memory, it tries to stay near the peak of the plan that
+    propagation gives, which is much like `jax.jit`'s. `tick` is called before each solve."""
+
+    graph: Graph
+    table: StrategyTable
+    resharder: Resharder
+    donated: Collection[int]
+    spend: bool
+    tick: Callable[[], None]
+
+    def run(self, limit: float | None) -> Evaluation:
+        """The fastest plan that was found under `limit`, or else the leanest."""
+        best, prices = self._usual
+        if limit is not None:
+            best, _ = self._fit(best, prices, limit, _MOST_RISES)
+        return best.evaluation
+
+    def least_limit(self, leanest: Evaluation) -> float:
+        """A limit that `run` does meet, as near the leanest plan as was found."""
+        limit = leanest.peak * 1.01
+        while (peak := self.run(limit).peak) > limit:
+            limit = max(peak, limit * 1.05)
+        return limit
+
+    @cached_property
+    def problem(self) -> Problem:
+        return formulate(self.graph, self.table, self.resharder, self._propagated)
+
+    @cached_property
+    def fastest(self) -> Proposal:
+        """The best plan if memory has no price but the penalty."""
+        self._charge(FREE)
+        return self._judge(self._descent.from_scratch(), FREE)
+
+    @cached_property
+    def _usual(self) -> tuple[Proposal, MemoryPrices]:
+        """The best plan before any limit, and the prices that led to it."""
+        if self.spend or self.fastest.peak <= _SPARE_BYTES:
+            return self.fastest, FREE
+        propagated = evaluate(self.graph, Decisions(self._propagated), self.resharder, self.donated)
+        usual = _SPARE * propagated.peak + _SPARE_BYTES
+        leaner, prices = self._fit(self.fastest, FREE, usual, _MOST_SOFT_RISES)
+        return (leaner, prices) if leaner.peak <= usual else (self.fastest, FREE)
+
+    @cached_property
+    def _propagated(self) -> dict[Op, Strategy]:
+        return propagate(self.graph, self.table, {}, partial(_reduces_at_once, self.graph))
+
+    @cached_property
+    def _descent(self) -> Descent:
+        return Descent(self.problem, self.resharder.sizes.sharding_axes, self.tick)
+
+    @cached_property
+    def _penalty(self) -> BytePrices:
+        return memory_penalty(self.graph, self.resharder.cluster, self.spend)
+
+    def _charge(self, prices: MemoryPrices) -> None:
+        self.problem.charge(self._penalty, prices.of_tensors)
+
+    def _judge(self, state: State, prices: MemoryPrices) -> Proposal:
+        """Make the decisions that follow from the solver's, and evaluate them."""
+        graph, solved = self.graph, Decisions(self.problem.strategies(state))
+        repeated = repeated_reshards(prices, graph, solved, self.resharder)
+        decisions = Decisions(solved.strategies, repeated, unrolled_scans(graph, solved))
+        evaluation = evaluate(graph, decisions, self.resharder, self.donated)
+        penalty = penalty_seconds(graph, self._penalty, decisions)
+        return Proposal(state, evaluation, evaluation.seconds + penalty)
+
+    def _fit(
+        self, start: Proposal, prices: MemoryPrices, limit: float, rises: int
+    ) -> tuple[Proposal, MemoryPrices]:
+        if start.peak <= limit:
+            return start, prices
+        over = leanest = start
+        rise = _FIRST_PRICE * start.score / start.peak
+        for _ in range(rises):
+            prices = raised(prices, self.graph, over.evaluation.memory, limit, rise)
+            self._charge(prices)
+            state = self._descent.from_states([over.state, start.state], passes=1)
+            proposal = self._judge(state, prices)
+            if proposal.peak <= limit:
+                return self._relax(proposal, over, prices, limit), prices
+            leanest = min(leanest, proposal, key=lambda each: each.peak)
+            over = proposal
+            rise *= _GROWTH
+        return leanest, prices
+
+    def _relax(
+        self, fitting: Proposal, over: Proposal, prices: MemoryPrices, limit: float
+    ) -> Proposal:
+        """The last rise may have overshot: bisect for lower prices that still fit."""
+        best, low, high = fitting, 1 / _GROWTH**2, 1.0
+        for _ in range(_HALVINGS):
+            middle = (low * high) ** 0.5
+            lower = prices.scaled(middle)
+            self._charge(lower)
+            state, _ = self.problem.solve(self.problem.among([fitting.state, over.state]))
+            proposal = self._judge(state, lower)
+            if proposal.peak <= limit:
+                fitting, high = proposal, middle
+                best = _better(best, proposal)
+            else:
+                over, low = proposal, middle
+        return _better(best, self._fill(fitting, over, prices.scaled(high), limit))
+
+    def _fill(
+        self, fitting: Proposal, over: Proposal, prices: MemoryPrices, limit: float
+    ) -> Proposal:
+        """At one price, all savings of equal worth are taken or none. Take as many as fit."""
+
+        def tried(state: State, prices: MemoryPrices) -> Proposal:
+            proposal = self._judge(state, prices)
+            return _better(fitting, proposal) if proposal.peak <= limit else fitting
+
+        self._charge(FREE)
+        for richer in self.fastest, over:
+            for change in self.problem.savings(fitting.state, richer.state)[:_MOST_FILLS]:
+                state = [change.get(index, old) for index, old in enumerate(fitting.state)]
+                fitting = tried(state, prices)
+        if fitting.evaluation.decisions.repeated:
+            return tried(fitting.state, FREE)
+        return fitting
 
 
 def _reduces_at_once(graph: Graph, op: Op, strategy: Strategy) -> bool:
@@ -62,148 +188,3 @@ def _reduces_at_once(graph: Graph, op: Op, strategy: Strategy) -> bool:
         factor.places and all(is_maskable(graph, use) for use in partial_operands(op, factor))
         for factor in strategy.summing
     )
-
-
-class Optimiser:
-    """Unless asked to `spend` spare memory, it tries to stay near the peak of the plan that
-    propagation gives, which is much like `jax.jit`'s."""
-
-    def __init__(
-        self,
-        graph: Graph,
-        table: StrategyTable,
-        resharder: Resharder,
-        donated: Collection[int],
-        spend: bool,
-        tick: Callable[[], None],
-    ) -> None:
-        self.graph, self.resharder, self.donated, self.spend = graph, resharder, donated, spend
-        self.propagated = propagate(graph, table, {}, partial(_reduces_at_once, graph))
-        self.problem = Problem(graph, table, resharder, self.propagated)
-        axes = tuple(axis for axis, size in resharder.sizes.items() if size > 1)
-        self.descent = Descent(self.problem, axes, tick)
-        self.position = {op: index for index, op in enumerate(graph.nodes)}
-        self.thrift = standing_prices(graph, resharder.cluster, self.position, spend)
-        self._charge(_FREE)
-        self.fastest = self._evaluate(self.descent.from_scratch(), _FREE)
-
-    def run(self, limit: float | None) -> Outcome:
-        """The cheapest outcome under `limit`, or else the leanest that was found."""
-        outcome, prices = self.fastest, _FREE
-        if not self.spend and outcome.memory.peak > _SPARE_BYTES:
-            program = schedule(self.graph, self.propagated, self.resharder, lambda *_: False)
-            usual = _SPARE * Memory(program, self.donated, self.resharder.sizes).peak + _SPARE_BYTES
-            leaner, asked = self._fit(outcome, _FREE, usual, _MOST_SOFT_RISES)
-            if leaner.memory.peak <= usual:
-                outcome, prices = leaner, asked
-        return outcome if limit is None else self._fit(outcome, prices, limit, _MOST_RISES)[0]
-
-    def _charge(self, prices: Prices) -> None:
-        self.problem.charge([*self.thrift.items(), *prices.of_tensors.items()])
-
-    def least_limit(self, leanest: Outcome) -> float:
-        """A limit that `run` does meet, as near the leanest outcome as was found."""
-        limit = leanest.memory.peak * 1.01
-        while (peak := self.run(limit).memory.peak) > limit:
-            limit = max(peak, limit * 1.05)
-        return limit
-
-    def _fit(
-        self, outcome: Outcome, prices: Prices, limit: float, rises: int
-    ) -> tuple[Outcome, Prices]:
-        if outcome.memory.peak <= limit:
-            return outcome, prices
-        fastest = leanest = outcome
-        self._charge(_FREE)
-        step = _FIRST_PRICE * self.problem.cost(outcome.state) / outcome.memory.peak
-        for _ in range(rises):
-            over = outcome
-            prices = self._raised(prices, outcome.memory, limit, step)
-            self._charge(prices)
-            state = self.descent.from_states([outcome.state, fastest.state], passes=1)
-            outcome = self._evaluate(state, prices)
-            leanest = min(leanest, outcome, key=lambda each: each.memory.peak)
-            if outcome.memory.peak <= limit:
-                return self._relax(outcome, over, prices, limit), prices
-            step *= _GROWTH
-        return leanest, prices
-
-    def _relax(self, fitting: Outcome, over: Outcome, prices: Prices, limit: float) -> Outcome:
-        """The last rise may have overshot: look for lower prices that still fit."""
-        low, high = 1 / _GROWTH**2, 1.0
-        for _ in range(_HALVINGS):
-            middle = (low * high) ** 0.5
-            self._charge(lower := prices.scaled(middle))
-            state, _ = self.problem.solve(self.problem.among([fitting.state, over.state]))
-            outcome = self._evaluate(state, lower)
-            if outcome.memory.peak <= limit:
-                fitting, high = outcome, middle
-            else:
-                over, low = outcome, middle
-        return self._fill(fitting, over, prices.scaled(high), limit)
-
-    def _fill(self, fitting: Outcome, over: Outcome, prices: Prices, limit: float) -> Outcome:
-        """At one price, all savings of equal worth are taken or none. Take as many as fit."""
-        self._charge(_FREE)
-        for richer in self.fastest, over:
-            for change in self.problem.savings(fitting.state, richer.state)[:_MOST_FILLS]:
-                state = [
-                    change.get(number, strategy) for number, strategy in enumerate(fitting.state)
-                ]
-                if (outcome := self._evaluate(state, prices)).memory.peak <= limit:
-                    fitting = outcome
-        if (
-            fitting.repeated
-            and (outcome := self._evaluate(fitting.state, _FREE)).memory.peak <= limit
-        ):
-            return outcome
-        return fitting
-
-    def _evaluate(self, state: State, prices: Prices) -> Outcome:
-        chosen, repeated = self.problem.strategies(state), []
-        places = sorted(prices.at_nodes)
-        totals = np.cumsum([0.0] + [prices.at_nodes[place] for place in places])
-
-        def repeats(use: Use, copy: ShardedValue, seconds: float) -> bool:
-            if copy.read_by is None or not places:
-                return False
-            since, now = (bisect.bisect(places, self.position[op]) for op in (copy.read_by, use.op))
-            if again := (totals[now] - totals[since]) * copy.bytes > seconds:
-                repeated.append(use)
-            return bool(again)
-
-        program = schedule(self.graph, chosen, self.resharder, repeats)
-        order(program, self.resharder.cluster)
-        return Outcome(
-            state, chosen, repeated, program, Memory(program, self.donated, self.resharder.sizes)
-        )
-
-    def _raised(self, prices: Prices, memory: Memory, limit: float, step: float) -> Prices:
-        """Share out `step` among the moments over the limit, and charge what is held at them."""
-        excess = np.maximum(memory.profile - limit, 0) ** 2
-        shares = step * excess / excess.sum()
-        totals = np.concatenate([[0], shares.cumsum()]).tolist()
-        of_tensors, at_nodes = (
-            defaultdict(float, prices.of_tensors),
-            defaultdict(float, prices.at_nodes),
-        )
-
-        def charge(payer: Use, first: int, last: int) -> None:
-            if (share := totals[last + 1] - totals[first]) > 0:
-                of_tensors[payer] += share
-
-        for buffer in memory.buffers:
-            if (owner := buffer.copy.owner) and not buffer.copy.moved:
-                charge(owner, buffer.first, buffer.last)
-        # Moved copies are charged whether or not there is one now, or the next solve would only
-        # trade one for another.
-        for value, uses in self.graph.uses.items():
-            spans = [memory.spans[use] for use in uses if use in memory.spans]
-            for use in uses:
-                charge(use, *memory.spans.get(use, (0, -1)))
-            if spans and (holder := self.graph.holders.get(value)):
-                charge(Use(holder, 0), min(spans)[0], max(last for _, last in spans))
-        for op, share in zip(memory.ops, shares.tolist()):
-            if share and op in self.position:
-                at_nodes[self.position[op]] += share
-        return Prices(of_tensors, at_nodes)

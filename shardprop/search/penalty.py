@@ -1,47 +1,98 @@
-"""Standing prices on memory, which apply even when a plan fits."""
+"""The memory penalty: seconds that the search adds for bytes held, even in a plan that fits.
+
+Time alone would spend any amount of memory for any gain. It would keep a whole stack of partial
+gradients to save a few launches, or all of a model's weights gathered from one pass to the next.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
 from shardprop.hardware.cluster import Cluster
-from shardprop.ir.graph import Graph, Op, Role, Use
+from shardprop.ir.graph import Graph, Op, Role, Use, Value
 from shardprop.passes.casts import WEIGHT_PORTS, is_weight
+from shardprop.strategies.decisions import Decisions, source_of
 
-_HOLDING = 0.05  # holding a byte for the whole program costs this share of sending it
-_LEAST_SHARE, _LEAST_BYTES = 0.02, 1 << 18
+# Seconds for each byte: of a result as it is made, or of an operand if it has to be resharded.
+BytePrices = Mapping[Use, float]
+
+# Holding a byte for the whole program costs this share of sending it. A guess, meant to be too
+# small to undo a real saving: 20 bytes may be held to avoid sending one.
+_HOLDING = 0.05
+# Values that are smaller, or held for a smaller share of the program, go free. Both only keep the
+# tables few: their penalty would be a thousandth of their sending time, or nanoseconds.
+_LEAST_BYTES = 1 << 18
+_LEAST_SHARE = 0.02
+# Keeping a weight gathered saves one gather. At the price of two, that never pays.
+_GATHERS = 2
 
 
-def standing_prices(
-    graph: Graph, cluster: Cluster, position: Mapping[Op, int], spend: bool
-) -> dict[Use, float]:
-    """Memory is never spent for next to nothing, such as a whole stack of partial gradients for
-    fewer launches. Unless asked to `spend` it, no weight stays gathered between passes."""
-    axes = tuple(axis for axis, size in cluster.sizes.items() if size > 1)
-    bandwidths = [cluster.rates("all_gather", group)[1] for group in [axes, *zip(axes)]]
+def memory_penalty(graph: Graph, cluster: Cluster, spend: bool) -> BytePrices:
+    """Unless asked to `spend` memory, it lets no weight stay gathered between passes."""
+    axes = cluster.sizes.sharding_axes
+    groups = [axes, *((axis,) for axis in axes)]
+    bandwidths = [cluster.rates("all_gather", group)[1] for group in groups]
     prices: dict[Use, float] = defaultdict(float)
-    for value, uses in graph.uses.items():
+    for value in graph.uses:
         if value.producer is None or value.size * value.itemsize < _LEAST_BYTES:
             continue
-        holder = graph.holders.get(value)
-        passes = [use for use in uses if use.op.role in WEIGHT_PORTS]
-        moved = [Use(holder, 0), *passes] if holder else passes
-        stack = value.producer.op.role is Role.STACKED
-        span = max(position[use.op] for use in uses) - position[value.producer.op]
-        share = (
-            1
-            if stack or any(use.op.role is Role.SCANNED for use in passes)
-            else span / len(position)
-        )
-        for payer in [value.producer, *moved] if share >= _LEAST_SHARE else ():
-            prices[payer] += _HOLDING * share / max(bandwidths)
-        twice = len(passes) > 1 or any(use.op.role is Role.BARRIER for use in passes)
-        if not (holder and twice and is_weight(value)) or spend:
-            continue
-        if not value.name:  # a cast: gathering what it reads would come to the same
-            cast = value.producer.op
-            moved += [Use(op, 0) for op in (cast, graph.holders.get(cast.inputs[0])) if op]
-        for payer in moved:
-            prices[payer] += 2 / min(bandwidths)
+        share = _share_held(graph, value)
+        if share >= _LEAST_SHARE:
+            for payer in [value.producer, *_lasting_reshards(graph, value)]:
+                prices[payer] += _HOLDING * share / max(bandwidths)
+        if not spend and _is_weight_of_two_passes(graph, value):
+            for payer in _lasting_reshards(graph, value) + _reshards_before_cast(graph, value):
+                prices[payer] += _GATHERS / min(bandwidths)
     return prices
+
+
+def penalty_seconds(graph: Graph, prices: BytePrices, decisions: Decisions) -> float:
+    charges = []
+    for use, price in prices.items():
+        if use.index < len(use.op.inputs):
+            source = use.value.producer if use.op.role is Role.KEPT else source_of(graph, use.value)
+            if source is None or decisions.layout(source) == decisions.layout(use):
+                continue
+        charges.append(price * decisions.bytes(use))
+    return math.fsum(charges)
+
+
+def _passes(graph: Graph, value: Value) -> list[Use]:
+    """The scans and checkpoints that read a value as they would a weight."""
+    return [use for use in graph.uses[value] if use.op.role in WEIGHT_PORTS]
+
+
+def _share_held(graph: Graph, value: Value) -> float:
+    """Roughly how much of the program a value lives through, from its maker to its last reader."""
+    assert value.producer
+    maker: Op = value.producer.op
+    uses = graph.uses[value]
+    # A scan has few nodes, but takes most of the time.
+    if maker.role is Role.STACKED or any(use.op.role is Role.SCANNED for use in uses):
+        return 1.0
+    last = max(graph.position[use.op] for use in uses)
+    return (last - graph.position[maker]) / len(graph.nodes)
+
+
+def _lasting_reshards(graph: Graph, value: Value) -> list[Use]:
+    """Where a reshard's result would outlive one reader: at the holder, or ahead of a pass."""
+    holder = graph.holders.get(value)
+    return [Use(holder, 0), *_passes(graph, value)] if holder else _passes(graph, value)
+
+
+def _is_weight_of_two_passes(graph: Graph, value: Value) -> bool:
+    """Read by a forward and a backward scan, or by a forward pass and then a checkpoint."""
+    passes = _passes(graph, value)
+    twice = len(passes) > 1 or any(use.op.role is Role.BARRIER for use in passes)
+    return twice and value in graph.holders and is_weight(value)
+
+
+def _reshards_before_cast(graph: Graph, weight: Value) -> list[Use]:
+    """If a weight is a cast of an argument, gathering the argument would come to the same."""
+    if weight.name or not weight.producer:
+        return []
+    cast = weight.producer.op
+    holder = graph.holders.get(cast.inputs[0])
+    return [Use(cast, 0), Use(holder, 0)] if holder else [Use(cast, 0)]

@@ -1,31 +1,41 @@
-"""The cost of a graph's strategies, as tables on variables, and the solves that lower it."""
+"""The solver's objective: a table of seconds for each node, and one for each value between two.
+
+    x @ w: [m: a] 4 us          reshard   to [m: a]   to [n: a]         tanh: [m: a] 1 us
+           [k: a] 4 us          [m: a]        0          12 us                [n: a] 1 us
+                                [k: a]      14 us        14 us
+
+Their sum follows `evaluate`'s time, as far as pairs of nodes can tell it, and can be minimised
+exactly. What it finds is only a proposal.
+"""
 
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from shardprop.ir.graph import Graph, Op, Use
-from shardprop.resharding.resharder import Resharder
+from shardprop.ir.graph import Op, Use
 from shardprop.search.candidates import Candidates, CostTables, Neighbourhood
-from shardprop.search.eliminate import Eliminator
-from shardprop.search.layers import group_alike
-from shardprop.search.shardable import offers, small_constants
-from shardprop.strategies.table import Strategy, StrategyTable
-from shardprop.sums.count import is_maskable
-from shardprop.sums.permit import refused_factors
-
-_GROUPED_FROM = 2500  # nodes; a smaller graph is quick to solve as it is
-_LIKENESS = 1e-5  # the weight of a move that would be nice to avoid, but is never made
+from shardprop.search.eliminate import Eliminator, Scope
+from shardprop.search.penalty import BytePrices
+from shardprop.search.shardable import Shardable
+from shardprop.strategies.strategy import Strategy
 
 State = list[Strategy]  # by variable
-# Seconds for each byte: of a result as it is made, or of an operand if it has to be moved.
-Prices = Iterable[tuple[Use, float]]
+
+
+class Variable(NamedTuple):
+    """One node, or the like nodes of repeated layers, which then share a strategy."""
+
+    shardable: Shardable
+    unsharded: Strategy
+    propagated: Strategy
+    trips: float  # of all its nodes
 
 
 class Edge(NamedTuple):
@@ -37,111 +47,82 @@ class Edge(NamedTuple):
     operand: int
 
 
+@dataclass(eq=False)
 class Problem:
-    def __init__(
-        self,
-        graph: Graph,
-        table: StrategyTable,
-        resharder: Resharder,
-        propagated: Mapping[Op, Strategy],
-    ) -> None:
-        settled = small_constants(graph, table)
-        refused = refused_factors(graph, table, resharder.cluster.backend, settled)
-        offered = offers(graph, table, propagated, refused, settled)
-        links = [link for link in _links(graph) if _matters(link, offered, table)]
-        groups: Sequence[int] = range(len(graph.nodes))
-        if len(graph.nodes) >= _GROUPED_FROM:
-            number = {op: index for index, op in enumerate(graph.nodes)}
-            kinds = [(table.of[op], offered[op], _role(op)) for op in graph.nodes]
-            groups = group_alike(
-                kinds, [(number[a.op], a.index, number[b.op], b.index) for a, b, _ in links]
-            )
-        self.variable = dict(zip(graph.nodes, groups))
-        typical = dict(zip(groups, graph.nodes))  # one node of each variable
-        ops = [typical[variable] for variable in range(len(typical))]
-        self.offers = [offered[op] for op in ops]
-        self.unsharded: State = [table.of[op].unsharded for op in ops]
-        self.propagated: State = [
-            propagated[op] if offered[op] else table.of[op].unsharded for op in ops
-        ]
-        self.trips = [0.0] * len(ops)
-        for op in graph.nodes:
-            self.trips[self.variable[op]] += op.trips
-        self.weights: dict[Edge, float] = defaultdict(float)
-        self._edge_into: dict[Use, Edge] = {}
-        self._unmaskable: set[Edge] = set()  # where only a partial sum may give a partial sum
-        for source, target, weight in links:
-            edge = Edge(
-                self.variable[source.op], source.index, self.variable[target.op], target.index
-            )
-            self.weights[edge] += weight
-            if target.index < len(target.op.inputs):
-                self._edge_into[target] = edge
-                takes_sums = any(
-                    target.index in table.of[target.op].factors[factor].partial
-                    for factor, _ in offered[target.op]
-                )
-                if takes_sums and not is_maskable(graph, target):
-                    self._unmaskable.add(edge)
-        self.menus = CostTables(resharder, _thin_sizes(graph, resharder))
-        scopes: list[tuple[int, ...]] = [(variable,) for variable in range(len(ops))]
-        scopes += [tuple(dict.fromkeys(self._scope(edge))) for edge in self.weights]
-        self._eliminator = Eliminator(scopes, [len(offer) + 1 for offer in self.offers])
-        self._on_results: dict[tuple[int, int], float] = {}
-        self._on_edges: dict[Edge, float] = {}
+    """Attributes:
+    weights: how often a reshard along each edge would run.
+    edge_into: the edge by which each operand arrives.
+    unmaskable: the edges along which only a partial sum may become a partial sum.
+    """
 
-    def _scope(self, edge: Edge) -> tuple[int, ...]:
-        """The ends that have a strategy. A node with none must not tie its neighbours together."""
-        ends = edge.source, edge.target
-        return tuple(end for end in ends if self.offers[end]) or ends[:1]
+    variables: Sequence[Variable]
+    variable_of: Mapping[Op, int]
+    weights: Mapping[Edge, float]
+    edge_into: Mapping[Use, Edge]
+    unmaskable: Set[Edge]
+    costs: CostTables
+    _result_prices: dict[tuple[int, int], float] = field(default_factory=dict)
+    _edge_prices: dict[Edge, float] = field(default_factory=dict)
 
-    def charge(self, prices: Prices) -> None:
-        """Put these prices on memory, in place of any others."""
-        self._on_results, self._on_edges = defaultdict(float), defaultdict(float)
-        for use, price in prices:
-            if use.index >= len(use.op.inputs):
-                self._on_results[self.variable[use.op], use.index] += price
-            elif use in self._edge_into:
-                self._on_edges[self._edge_into[use]] += price
+    @property
+    def unsharded(self) -> State:
+        return [each.unsharded for each in self.variables]
+
+    @property
+    def propagated(self) -> State:
+        return [each.propagated for each in self.variables]
 
     def strategies(self, state: State) -> dict[Op, Strategy]:
-        return {op: state[variable] for op, variable in self.variable.items()}
+        return {op: state[variable] for op, variable in self.variable_of.items()}
 
-    def around(self, state: State, move: Neighbourhood) -> list[Candidates]:
-        around, only = self.menus.around, self.menus.of
+    def charge(self, *all_prices: BytePrices) -> None:
+        """Put these prices on memory, in place of any others."""
+        self._result_prices = defaultdict(float)
+        self._edge_prices = defaultdict(float)
+        for prices in all_prices:
+            for use, price in prices.items():
+                if use.index >= len(use.op.inputs):
+                    self._result_prices[self.variable_of[use.op], use.index] += price
+                elif use in self.edge_into:
+                    self._edge_prices[self.edge_into[use]] += price
+
+    def around(self, state: State, neighbourhood: Neighbourhood) -> list[Candidates]:
+        around, only = self.costs.around, self.costs.of
         return [
-            around(c, offer, move) if offer else only(c) for c, offer in zip(state, self.offers)
+            around(strategy, each.shardable, neighbourhood) if each.shardable else only(strategy)
+            for strategy, each in zip(state, self.variables)
         ]
 
     def among(self, states: Sequence[State]) -> list[Candidates]:
-        return [self.menus.of(*dict.fromkeys(strategies)) for strategies in zip(*states)]
+        """Each variable may take its strategy from any of these states."""
+        return [self.costs.of(*dict.fromkeys(strategies)) for strategies in zip(*states)]
 
-    def work(self, move: Neighbourhood) -> int:
-        """Roughly the table entries that a move would have to fill, without making its menus."""
-        sizes = [(len(offer) + 1) ** len(move.axes) for offer in self.offers]
+    def work(self, neighbourhood: Neighbourhood) -> int:
+        """Roughly the table entries that a solve would fill, without making its candidates. NumPy
+        fills those of elimination, about a hundred times as fast as Python does the others."""
+        sizes = [(len(each.shardable) + 1) ** len(neighbourhood.axes) for each in self.variables]
         pairs = sum(sizes[edge.source] * sizes[edge.target] for edge in self.weights)
         return pairs + sum(self._eliminator.work(sizes)) // 100
 
-    def solve(self, menus: Sequence[Candidates]) -> tuple[State, float]:
-        """The cheapest state that takes a strategy from each menu, and its cost."""
-        tables, scopes = self.tables(menus)
-        values = self._eliminator.solve(tables, [len(menu.strategies) for menu in menus])
-        if (cost := _total(tables, scopes, values)) == math.inf:  # HiGHS gave up, and rounded
-            values = [menu.current for menu in menus]
-            cost = _total(tables, scopes, values)
-        return [menu.strategies[value] for menu, value in zip(menus, values)], cost
+    def solve(self, candidates: Sequence[Candidates]) -> tuple[State, float]:
+        """The cheapest state that these candidates allow, and its cost."""
+        tables = self.tables(candidates)
+        picks = self._eliminator.solve(tables, [len(each.strategies) for each in candidates])
+        cost = _total(tables, self.scopes, picks)
+        if cost == math.inf:  # HiGHS gave up, and rounded
+            picks = [each.current for each in candidates]
+            cost = _total(tables, self.scopes, picks)
+        return [each.strategies[pick] for each, pick in zip(candidates, picks)], cost
 
     def cost(self, state: State) -> float:
-        return math.fsum(table.item() for table in self.tables(self.among([state]))[0])
+        return math.fsum(table.item() for table in self.tables(self.among([state])))
 
     def savings(self, state: State, other: State) -> list[dict[int, Strategy]]:
-        """The independent changes from one state toward another that save time, best first."""
-        near: dict[int, list[int]] = {
-            v: [] for v, pair in enumerate(zip(state, other)) if pair[0] is not pair[1]
-        }
-        tables, scopes = self.tables(self.among([state, other]))
+        """The independent changes from one state toward another that save time, best first. Each
+        is a connected set of the variables on which the two differ."""
+        near: dict[int, list[int]] = {v: [] for v in range(len(state)) if state[v] is not other[v]}
         gains = dict.fromkeys(near, 0.0)
-        for table, scope in zip(tables, scopes):
+        for table, scope in zip(self.tables(self.among([state, other])), self.scopes):
             if changed := [variable for variable in scope if variable in near]:
                 gains[changed[0]] += table.flat[0] - table.flat[-1]
                 near[changed[0]].append(changed[-1])
@@ -155,82 +136,51 @@ class Problem:
             found.append((math.fsum(gains[member] for member in change), change))
         return [change for gain, change in sorted(found, key=lambda pair: -pair[0]) if gain > 0]
 
-    def tables(self, menus: Sequence[Candidates]) -> tuple[list[np.ndarray], list[tuple[int, ...]]]:
-        """The cost tables, and the one or two variables of each."""
+    @cached_property
+    def scopes(self) -> list[Scope]:
+        """The variables of each table: each variable alone, and then each edge's. An end that has
+        no choice is left out, so that it does not bind its neighbours together."""
+        scopes: list[Scope] = [(variable,) for variable in range(len(self.variables))]
+        for edge in self.weights:
+            ends = dict.fromkeys([edge.source, edge.target])
+            free = tuple(end for end in ends if self.variables[end].shardable)
+            scopes.append(free or (edge.source,))
+        return scopes
+
+    def tables(self, candidates: Sequence[Candidates]) -> list[np.ndarray]:
+        """The cost table of each scope."""
         tables = [
-            m.seconds if trips == 1 else m.seconds * trips for m, trips in zip(menus, self.trips)
+            each.seconds if variable.trips == 1 else each.seconds * variable.trips
+            for each, variable in zip(candidates, self.variables)
         ]
-        scopes: list[tuple[int, ...]] = [(variable,) for variable in range(len(menus))]
-        for (variable, tensor), price in self._on_results.items():
-            tables[variable] = tables[variable] + price * menus[variable].columns[tensor].bytes
-        offers, table_for, prices = self.offers, self.menus.table, self._on_edges
-        for edge, weight in self.weights.items():
+        for (index, tensor), price in self._result_prices.items():
+            tables[index] = tables[index] + price * candidates[index].columns[tensor].bytes
+        costs, prices = self.costs, self._edge_prices
+        for (edge, weight), scope in zip(self.weights.items(), self.scopes[len(tables) :]):
             source, result, target, operand = edge
-            wanted = menus[target].columns[operand]
-            made = menus[source].columns[result]
-            moves = table_for(made, wanted)
-            table = moves if weight == 1 else moves * weight
+            made = candidates[source].columns[result]
+            wanted = candidates[target].columns[operand]
+            seconds = costs.table(made, wanted)
+            table = seconds if weight == 1 else seconds * weight
             if edge in prices:
-                table = table + (moves > 0) * (prices[edge] * wanted.bytes)
-            if edge in self._unmaskable:
-                table = table + self.menus.masks(made, wanted)
-            if source == target or not offers[target]:
-                table = table.diagonal() if source == target else table[:, 0]
-                scopes.append((source,))
-            elif not offers[source]:
-                table = table[0]
-                scopes.append((target,))
-            else:
-                scopes.append((source, target))
+                table = np.where(seconds > 0, table + prices[edge] * wanted.bytes, table)
+            if edge in self.unmaskable:
+                table = table + costs.masks(made, wanted)
+            if source == target:
+                table = table.diagonal()
+            elif len(scope) == 1:
+                table = table[:, 0] if scope[0] == source else table[0]
             tables.append(table)
-        return tables, scopes
+        return tables
+
+    @cached_property
+    def _eliminator(self) -> Eliminator:
+        return Eliminator.of(self.scopes, [len(each.shardable) + 1 for each in self.variables])
 
 
-def _total(
-    tables: Sequence[np.ndarray], scopes: Sequence[tuple[int, ...]], values: Sequence[int]
-) -> float:
-    return math.fsum(
-        [
-            t[values[s[0]]] if len(s) == 1 else t[values[s[0]], values[s[1]]]
-            for t, s in zip(tables, scopes)
-        ]
-    )
-
-
-def _links(graph: Graph) -> Iterator[tuple[Use, Use, float]]:
-    for value, uses in graph.uses.items():
-        if (source := value.producer) is None:
-            continue
-        if holder := graph.holders.get(value):
-            yield source, Use(holder, 0), value.trips
-            source = Use(holder, 1)
-        for before, use in zip([None, *uses], uses):
-            if not (before and before.op is use.op and use.op.name in ("mul", "add")):  # as x * x
-                yield source, use, value.trips
-    for argument, result in graph.alike:
-        yield Use(result, 0), Use(argument, len(argument.inputs)), _LIKENESS
-
-
-def _matters(
-    link: tuple[Use, Use, float], offered: Mapping[Op, object], table: StrategyTable
-) -> bool:
-    """Not if the value is always replicated: every other layout is then a local slice away."""
-    (op, index), _, _ = link
-    layout = table.of[op].base[index]
-    return bool(offered[op] or op.pins or any(layout.dims) or layout.partial)
-
-
-def _role(op: Op) -> str:
-    """An argument's path without its layer's number."""
-    return re.sub(r"\d+", "", op.outputs[0].name) if op.outputs and op.outputs[0].name else ""
-
-
-def _thin_sizes(graph: Graph, resharder: Resharder) -> set[int]:
-    """The sizes that the user has spread over more devices than they can fill."""
-    return {
-        size
-        for op in graph.nodes
-        for pin, value in zip(op.pins, op.tensors)
-        for size, cuts in zip(value.shape, pin.layout.dims)
-        if size < resharder.sizes.count(cut.axis for cut in cuts)
-    }
+def _total(tables: Sequence[np.ndarray], scopes: Sequence[Scope], picks: Sequence[int]) -> float:
+    entries = [
+        table[picks[scope[0]]] if len(scope) == 1 else table[picks[scope[0]], picks[scope[1]]]
+        for table, scope in zip(tables, scopes)
+    ]
+    return math.fsum(entries)

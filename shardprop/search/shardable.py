@@ -1,4 +1,4 @@
-"""Which factors are worth offering a mesh axis, and in how many runs."""
+"""Which of each node's factors the search may give a mesh axis, and in how many runs."""
 
 from __future__ import annotations
 
@@ -6,33 +6,36 @@ from collections.abc import Collection, Mapping
 
 from shardprop.ir.graph import Graph, Op, Role
 from shardprop.strategies.classes import Dim, DimClasses
-from shardprop.strategies.table import Strategy, StrategySpace, StrategyTable
+from shardprop.strategies.strategy import Strategy, StrategySpace
+from shardprop.strategies.table import StrategyTable
 
 Shardable = tuple[tuple[int, int], ...]  # (factor, runs)
 
-_SMALL_CONSTANT = 1 << 14  # elements
-_MOST_STRIDES = 2  # for one class of dimensions
+# Both bound planning time. Computing so many elements takes far less than any launch, and a class
+# of dimensions has rarely more than two strides, as that of a fused QKV and of a gated MLP.
+_SMALL_CONSTANT = 1 << 14
+_MOST_STRIDES = 2
 
 
-def offers(
+def shardable_factors(
     graph: Graph,
     table: StrategyTable,
     propagated: Mapping[Op, Strategy],
     refused: Mapping[Op, tuple[int, ...]],
     settled: Collection[Op],
 ) -> dict[Op, Shardable]:
-    """A node with an empty offer keeps its pinned or replicated layout."""
+    """A node with none keeps its pinned or replicated layout."""
     strides = _strides(graph, table, propagated)
     found: dict[Op, Shardable] = {}
     plain: dict[tuple[StrategySpace, tuple[int, ...]], Shardable] = {}
     for op in graph.nodes:
-        space = table.of[op]
+        space = table[op]
         key = space, refused[op]
         if key not in plain:
             plain[key] = tuple((i, 1) for i in range(len(space.factors)) if i not in refused[op])
-        offer = () if op in settled or not space.axes else plain[key]
+        factors = () if op in settled or not space.axes else plain[key]
         strided = tuple(each for each in strides.get(op, ()) if each[0] not in refused[op])
-        found[op] = offer + strided if offer else ()
+        found[op] = factors + strided if factors else ()
     return found
 
 
@@ -46,7 +49,7 @@ def small_constants(graph: Graph, table: StrategyTable) -> set[Op]:
             and not op.pins
             and all(v.producer is None or v.producer.op in found for v in op.inputs)
             and all(value.size <= _SMALL_CONSTANT for value in op.tensors)
-            and not table.of[op].rule.flops
+            and not table[op].rule.flops
         ):
             found.add(op)
     return found
@@ -55,10 +58,10 @@ def small_constants(graph: Graph, table: StrategyTable) -> set[Op]:
 def _strides(
     graph: Graph, table: StrategyTable, propagated: Mapping[Op, Strategy]
 ) -> dict[Op, Shardable]:
-    """Cuts in several runs, on every dimension tied to one that a split or a flattening cuts so."""
+    """Cuts in several runs, for each class of dimensions that a split or a flattening cuts so."""
     seeds: dict[tuple[Dim, int], None] = {}
     for op in graph.nodes:
-        space = table.of[op]
+        space = table[op]
         if op.name in ("join", "reshape"):
             claimed = {claim.factor for claim in propagated[op].claims}
             for index, factor in enumerate(space.factors):
@@ -74,7 +77,7 @@ def _strides(
     sizes = {value.shape[dim] for value, dim in wanted}
     found: dict[Op, Shardable] = {}
     for op in graph.nodes:
-        space = table.of[op]
+        space = table[op]
         for index, factor in enumerate(space.factors):
             if factor.places and not (factor.ordered or factor.exchanges or factor.divides):
                 tensor, last, _ = factor.places[-1]

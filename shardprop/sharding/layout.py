@@ -23,6 +23,11 @@ class Sizes(dict[str, int]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, dict) and list(self.items()) == list(other.items())
 
+    @property
+    def sharding_axes(self) -> Axes:
+        """Those of several devices. The others divide nothing."""
+        return tuple(axis for axis, size in self.items() if size > 1)
+
     def count(self, axes: Iterable[str]) -> int:
         return math.prod([self[axis] for axis in axes])
 
@@ -53,6 +58,9 @@ class Cut(NamedTuple):
 
     axis: str
     runs: int = 1
+
+    def show(self) -> str:
+        return f"@{self.axis}/{self.runs}" if self.runs > 1 else f"@{self.axis}"
 
 
 Cuts = tuple[Cut, ...]
@@ -137,10 +145,7 @@ class Layout(NamedTuple):
 
     def show(self, shape: Shape, dtype: str = "") -> str:
         """As JAX prints types, `f32[8@x,6]`; `@x/3` is cut in three runs and `{+y}` partial."""
-        dims = (
-            f"{size}" + "".join(f"@{axis}" + (f"/{runs}" * (runs > 1)) for axis, runs in cuts)
-            for size, cuts in zip(shape, self.dims)
-        )
+        dims = (f"{size}" + "".join(map(Cut.show, cuts)) for size, cuts in zip(shape, self.dims))
         return f"{dtype}[{','.join(dims)}]" + "".join(f"{{+{axis}}}" for axis in self.partial)
 
 

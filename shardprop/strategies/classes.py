@@ -16,7 +16,7 @@ class DimClasses:
         self._parents: dict[Dim, Dim] = {}
         for op in graph.nodes:
             tensors = op.tensors
-            for factor in table.of[op].rule.factors.values():
+            for factor in table[op].rule.factors.values():
                 if len(factor.places) > 1 and not factor.exchanges:
                     dims = [(tensors[t], d) for t, d, runs in factor.places if runs == 1]
                     dims = [dim for dim in dims if dim[0].producer]

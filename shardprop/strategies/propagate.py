@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import Graph, Op, Value
 from shardprop.sharding.layout import Cuts, Layout
-from shardprop.strategies.table import Claim, Strategy, StrategySpace, StrategyTable, in_order
+from shardprop.strategies.strategy import Claim, Strategy, StrategySpace, in_order
+from shardprop.strategies.table import StrategyTable
 
 _MOST_SWEEPS = 16  # each sweep carries a layout along any path that does not turn round
 
@@ -24,7 +25,7 @@ def propagate(
 ) -> dict[Op, Strategy]:
     """A strategy for every node, from the `given` layouts and the graph's pins."""
     layouts = dict(given)
-    merges = [_Merge(op, table.of[op], allowed) for op in graph.nodes]
+    merges = [_Merge(op, table[op], allowed) for op in graph.nodes]
     for sweep in range(_MOST_SWEEPS):
         changed = False
         for merge in reversed(merges) if backward else merges:

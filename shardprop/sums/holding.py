@@ -10,7 +10,7 @@ import numpy as np
 
 from shardprop.hardware.backend import Backend
 from shardprop.ir.graph import Graph, Op, Value
-from shardprop.strategies.table import Strategy
+from shardprop.strategies.strategy import Strategy
 from shardprop.sums.count import Count, is_float
 
 

@@ -8,7 +8,8 @@ from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import Graph, Op, Role
 from shardprop.rules.vocabulary import Factor, Terms
-from shardprop.strategies.table import StrategySpace, StrategyTable
+from shardprop.strategies.strategy import StrategySpace
+from shardprop.strategies.table import StrategyTable
 from shardprop.sums.count import (
     Count,
     Factors,
@@ -25,19 +26,19 @@ def refused_factors(
 ) -> dict[Op, tuple[int, ...]]:
     """The indices of the factors that each node must not shard, because they need a partial
     operand that cannot be one, or would put a sum off unsafely. `replicated` nodes shard none."""
-    kinds = dict.fromkeys(table.of.values())
+    kinds = dict.fromkeys(table.values())
     summing = {space: [f for f in space.factors if f.partial] for space in kinds}
     holders = set(graph.holders.values())
     factors = {
         op: found
         for op in graph.nodes
-        if (found := summing[table.of[op]]) and op not in replicated and op not in holders
+        if (found := summing[table[op]]) and op not in replicated and op not in holders
     }
     count = Count(graph, _worthwhile(graph, factors), backend, final=False).run()
     for value, holder in graph.holders.items():
         if value in count.sums:
-            count.safe[holder] = summing[table.of[holder]]
-    return {op: _others(table.of[op], count.safe.get(op, ())) for op in graph.nodes}
+            count.safe[holder] = summing[table[holder]]
+    return {op: _others(table[op], count.safe.get(op, ())) for op in graph.nodes}
 
 
 def _others(space: StrategySpace, safe: Collection[Factor]) -> tuple[int, ...]:

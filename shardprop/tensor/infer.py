@@ -17,7 +17,8 @@ from shardprop.sharding.layout import Layout, is_plain
 from shardprop.sharding.mesh import same_devices, with_auto_axes
 from shardprop.strategies.classes import Dim, DimClasses
 from shardprop.strategies.propagate import Allowed, propagate
-from shardprop.strategies.table import Strategy, StrategyTable
+from shardprop.strategies.strategy import Strategy
+from shardprop.strategies.table import StrategyTable, strategy_table
 from shardprop.tensor.spec import TensorSpec
 
 Specs = list[TensorSpec]
@@ -58,7 +59,7 @@ def _infer(
     graph = simplify(build_graph(closed, sizes, CPU, Boundary.free(closed)))
     for end in [*graph.arguments, *graph.results]:
         end.role = Role.KEPT  # these need not be storable as plain arrays
-    table = StrategyTable(graph.nodes, sizes, CPU)
+    table = strategy_table(graph.nodes, sizes, CPU)
     operands = [end.outputs[0] for end in graph.arguments]
     results = [end.inputs[0] for end in graph.results]
     pairs = zip(operands, inputs) if outputs is None else zip(results, outputs)
@@ -90,7 +91,7 @@ def _runs_locally(graph: Graph, table: StrategyTable) -> Allowed:
     """A dimension that any reader must have unsharded stays unsharded wherever it is carried to."""
     classes, blocked = DimClasses(graph, table), set[Dim]()
     for op in graph.nodes:
-        factors = table.of[op].rule.factors.values()
+        factors = table[op].rule.factors.values()
         local = {
             place[:2]
             for factor in factors

@@ -26,11 +26,14 @@ from shardprop.resharding.resharder import Resharder
 from shardprop.rules import linalg
 from shardprop.rules.registry import RULES
 from shardprop.rules.vocabulary import Terms
-from shardprop.schedule.build import Task, schedule
-from shardprop.search.candidates import placements
+from shardprop.schedule.build import schedule
+from shardprop.schedule.program import Reshard
+from shardprop.search.candidates import claims_placing
 from shardprop.sharding.layout import Layout, axes_of, positions
 from shardprop.sharding.mesh import AnyMesh, cpu_mesh, with_auto_axes
-from shardprop.strategies.table import Strategy, StrategySpace, StrategyTable
+from shardprop.strategies.decisions import Decisions
+from shardprop.strategies.strategy import Strategy, StrategySpace
+from shardprop.strategies.table import strategy_table
 from shardprop.sums.count import is_float, partial_operands
 from shardprop.testing.matches import assert_matches
 from shardprop.units import short_dtype
@@ -64,20 +67,20 @@ def check_rule(
     cluster = Cluster.of(mesh, hardware_for(mesh, None))
     closed, _ = trace(fn, args, mesh.abstract_mesh)
     graph = simplify(build_graph(closed, cluster.sizes, cluster.backend, Boundary.free(closed)))
-    table = StrategyTable(graph.nodes, cluster.sizes, cluster.backend)
+    table = strategy_table(graph.nodes, cluster.sizes, cluster.backend)
     resharder = Resharder(cluster)
-    if unruled := sorted({op.name for op in graph.nodes if not table.of[op].ruled}):
+    if unruled := sorted({op.name for op in graph.nodes if not table[op].ruled}):
         raise ShardingError(
             f"{unruled} have no rule to check. Add one with sp.register_rule or sp.local."
         )
-    whole = {op: table.of[op].unsharded for op in graph.nodes}
-    typical = {table.of[op]: op for op in graph.nodes if op.role not in (Role.BOUNDARY, Role.KEPT)}
+    unsharded = {op: table[op].unsharded for op in graph.nodes}
+    typical = {table[op]: op for op in graph.nodes if op.role not in (Role.BOUNDARY, Role.KEPT)}
     trials = [dict[Op, Strategy]()] + [
         {op: strategy} for space, op in typical.items() for strategy in _every_strategy(space)
     ]
 
     def compiled(batch: Sequence[dict[Op, Strategy]]) -> Any:
-        programs = [schedule(graph, whole | trial, resharder, lambda *_: False) for trial in batch]
+        programs = [schedule(graph, Decisions(unsharded | trial), resharder) for trial in batch]
 
         def each(*xs: Any) -> Any:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -91,7 +94,7 @@ def check_rule(
     everywhere, one_device = jax.NamedSharding(mesh, jax.P()), jax.jit(fn)
     samples = _samples(one_device, args, closed)
     wanted = {name: jax.tree.leaves(one_device(*sample)) for name, sample in samples.items()}
-    moves = all(_only_moves(op, table.of[op]) for op in graph.nodes)
+    moves = all(_only_moves(op, table[op]) for op in graph.nodes)
     for start in range(0, len(trials), _BATCH):
         batch = trials[start : start + _BATCH]
         run = compiled(batch)
@@ -156,11 +159,11 @@ def _only_moves(op: Op, space: StrategySpace) -> bool:
 
 
 def _every_strategy(space: StrategySpace) -> Iterator[Strategy]:
-    offer = tuple(itertools.product(range(len(space.factors)), [1]))
+    plain = tuple(itertools.product(range(len(space.factors)), [1]))
     strided = tuple((index, 2) for index, factor in enumerate(space.factors) if factor.places)
     found = [
-        *placements(space, (), offer, space.axes),
-        *placements(space, (), strided, space.axes[:1]),
+        *claims_placing(space, (), plain, space.axes),
+        *claims_placing(space, (), strided, space.axes[:1]),
     ]
     return filter(None, map(space.get, dict.fromkeys(filter(None, found))))
 
@@ -175,24 +178,17 @@ def _describe(op: Op, strategy: Strategy) -> str:
 class _Hostile(Emitter):
     """Makes every operand as awkward as its layout allows."""
 
-    def task(self, task: Task, operands: list[Any], manual: bool) -> Any:
-        result = super().task(task, operands, manual)
-        if not task.step or arrays.is_key(task.inputs[0].value.dtype):
-            return result
-        x, shape = (
-            jnp.asarray(result[0] if isinstance(result, list) else result),
-            task.inputs[0].value.shape,
-        )
+    def reshard(self, reshard: Reshard, x: Any) -> Any:
+        x, step, value = super().reshard(reshard, x), reshard.step, reshard.inputs[0].value
+        if arrays.is_key(value.dtype):
+            return x
         # Noise would round a narrow float, and what is known to be zero is relied on to stay so.
         coarse = jnp.issubdtype(x.dtype, np.floating) and x.dtype.itemsize < 4
-        for axis in (
-            task.step.axes
-            if task.step.kind == "mask" and not coarse and not is_zero(task.inputs[0].value)
-            else ()
-        ):
-            term = 2 * lax.axis_index(axis) - (self.sizes[axis] - 1)  # these add up to zero
-            x += term.astype(x.dtype)
-        return self._poisoned(x, shape, task.step.target)
+        if step.kind == "mask" and not coarse and not is_zero(value):
+            for axis in step.axes:
+                term = 2 * lax.axis_index(axis) - (self.sizes[axis] - 1)  # these add up to zero
+                x += term.astype(x.dtype)
+        return self._poisoned(x, value.shape, step.target)
 
     def _poisoned(self, x: Any, shape: Sequence[int], layout: Layout) -> Any:
         poison = np.nan if jnp.issubdtype(x.dtype, np.inexact) else 1 if x.dtype == bool else 101

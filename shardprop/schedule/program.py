@@ -1,0 +1,233 @@
+"""A program: the instructions that each device runs, in order, on its own shards.
+
+The cost model, the lowering and the report all read the same one, which is why they agree. As
+`printer` shows it, `tanh(x @ w)` with the contracted dimension sharded is:
+
+    program(%0: f32[8,6@x], %1: f32[6@x,4]):
+      %2: f32[8,4]{+x} = dot_general %0 %1
+      start #0 reduce_scatter over x %2
+      %3: f32[8@x,4] = wait #0
+      %4: f32[8@x,4] = tanh %3
+      return %4
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from shardprop.ir.graph import Op, Use, Value
+from shardprop.ir.origin import Origin
+from shardprop.resharding.resharder import Step
+from shardprop.sharding.layout import Axes, Layout
+from shardprop.strategies.strategy import Strategy
+from shardprop.sums.holding import wider
+
+
+@dataclass(eq=False, slots=True)
+class ShardedValue:
+    """A value of the graph in one layout.
+
+    Attributes:
+        bytes: of one device's shard.
+        owner: the tensor whose strategy asked for this layout. A constant has none.
+        bits: if not 0, the terms of this partial sum are held in floats so wide.
+        read: this partial sum was only read from a sharded array, so it is reduced as integers.
+            `shardprop.sums` explains both.
+    """
+
+    value: Value
+    layout: Layout
+    bytes: int
+    owner: Use | None
+    bits: int = 0
+    read: bool = False
+
+    @property
+    def dtype(self) -> Any:
+        return wider(self.value.dtype, self.bits) if self.bits else self.value.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize if self.bits else self.value.itemsize
+
+    @property
+    def resharded(self) -> bool:
+        """Whether a reader asked for this layout, and not the value's producer."""
+        return bool(self.owner and self.owner.index < len(self.owner.op.inputs))
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    """Attributes:
+    op: the operation that it runs, or if it is `auxiliary`, the one that it prepares for.
+    after: values that must be finished before it starts, though it does not read them.
+    """
+
+    auxiliary: ClassVar[bool] = False
+
+    op: Op
+    inputs: list[ShardedValue]
+    outputs: list[ShardedValue]
+    after: Sequence[ShardedValue] = field(default=(), kw_only=True)
+
+    @property
+    def bodies(self) -> Sequence[Program]:
+        return ()
+
+    @property
+    def outside(self) -> bool:
+        """Whether XLA partitions it, between manual regions."""
+        return self.op.outside and not self.auxiliary
+
+    @property
+    def has_effects(self) -> bool:
+        return self.op.has_effects and not self.auxiliary
+
+    @property
+    def origin(self) -> Origin:
+        """The reshard of a result has no line of its own, so it takes that of the value."""
+        if self.op.origin.eqn is None and self.inputs and self.inputs[0].value.producer:
+            return self.inputs[0].value.producer.op.origin
+        return self.op.origin
+
+
+@dataclass(eq=False, slots=True)
+class Compute(Instruction):
+    """Runs a primitive on shards. Its rule may exchange halos while it does."""
+
+    strategy: Strategy
+
+
+@dataclass(eq=False, slots=True)
+class Cast(Instruction):
+    """Converts its operand to its result's type."""
+
+    auxiliary = True
+
+
+@dataclass(eq=False, slots=True)
+class Barrier(Instruction):
+    """Returns its operands once all are ready. XLA moves and merges nothing across it."""
+
+
+@dataclass(eq=False, slots=True)
+class Fence(Barrier):
+    """A barrier that the planner added."""
+
+    auxiliary = True
+
+
+@dataclass(eq=False, slots=True)
+class Reshard(Instruction):
+    """One step from its operand's layout to its result's. In a finished program, one that
+    communicates stands inside a `Start`."""
+
+    auxiliary = True
+
+    step: Step
+
+
+@dataclass(eq=False, slots=True)
+class Start(Instruction):
+    """Launches one collective, for one or more reshards. Their results come from its `Wait`.
+
+    If it is `merged`, the back end is expected to launch it as one with an earlier `Start`.
+    """
+
+    auxiliary = True
+
+    reshards: Sequence[Reshard]
+    merged: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Wait(Instruction):
+    """Ends a collective. Its inputs are those of the `Start`, which are held until now."""
+
+    auxiliary = True
+
+    start: Start
+
+
+class Carry(NamedTuple):
+    """One part of a loop's state, which has one layout throughout."""
+
+    first: ShardedValue  # the loop's operand
+    current: ShardedValue  # the body's parameter
+    next: ShardedValue  # the body's result
+    last: ShardedValue  # the loop's result
+
+
+@dataclass(eq=False, slots=True)
+class Loop(Instruction):
+    """Its inputs, and its body's parameters, are its constants, its carries and then any scanned
+    stacks. Its outputs, and its body's results, are its carries and then any stacked results."""
+
+    body: Program
+    constant_count: int
+    carry_count: int
+
+    @property
+    def carries(self) -> list[Carry]:
+        start, end = self.constant_count, self.constant_count + self.carry_count
+        parts = self.inputs[start:end], self.body.params[start:end], self.body.results, self.outputs
+        return list(map(Carry, *parts))
+
+
+@dataclass(eq=False, slots=True)
+class Scan(Loop):
+    length: int
+    reverse: bool
+    unroll: int
+
+    @property
+    def bodies(self) -> Sequence[Program]:
+        return (self.body,)
+
+    @property
+    def layers_read(self) -> list[ShardedValue]:
+        return self.body.params[self.constant_count + self.carry_count :]
+
+    @property
+    def layers_written(self) -> list[ShardedValue]:
+        return self.body.results[self.carry_count :]
+
+
+@dataclass(eq=False, slots=True)
+class While(Loop):
+    """Under `vmap`, `test` gives a flag for each row, and the devices along the `lockstep` axes
+    must then agree on whether any row goes on."""
+
+    test: Program
+    lockstep: Axes
+
+    @property
+    def bodies(self) -> Sequence[Program]:
+        return self.test, self.body
+
+
+@dataclass(eq=False, slots=True)
+class Cond(Instruction):
+    """Its first input says which branch runs on the others."""
+
+    branches: Sequence[Program]
+
+    @property
+    def bodies(self) -> Sequence[Program]:
+        return self.branches
+
+
+@dataclass(eq=False)
+class Program:
+    params: list[ShardedValue]
+    instructions: list[Instruction]
+    results: list[ShardedValue]
+
+    def walk(self) -> Iterator[Instruction]:
+        """Every instruction, at any depth."""
+        for instruction in self.instructions:
+            yield instruction
+            for body in instruction.bodies:
+                yield from body.walk()
