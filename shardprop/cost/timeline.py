@@ -17,14 +17,15 @@ class Launch(NamedTuple):
 
     Attributes:
         seconds: of one trip, without the latency if it is `shared` with another launch.
-        trips: as a plan reports them.
+        trips, expected_trips: as a plan reports them, and as plans are compared.
     """
 
     instruction: Instruction
     send: Send
     seconds: float
     trips: int
-    shared: bool = False
+    expected_trips: float
+    shared: bool
 
 
 @dataclass
@@ -54,13 +55,17 @@ class Timeline:
         seconds = cluster.seconds(once)
         if shared:
             seconds -= cluster.rates(send.kind, send.axes)[0]
-        self.launches.append(Launch(instruction, once, seconds, send.times, shared))
+        self.launches.append(Launch(instruction, once, seconds, send.times, send.times, shared))
         self.expected_seconds += seconds * send.times
 
     def add_body(self, body: Timeline, reported: int, expected: float) -> None:
         """Add a loop's or a branch's body, with its trips as reported and as expected."""
-        if reported:
-            self.launches += [each._replace(trips=each.trips * reported) for each in body.launches]
+        self.launches += [
+            each._replace(
+                trips=each.trips * reported, expected_trips=each.expected_trips * expected
+            )
+            for each in body.launches
+        ]
         self.flops += body.flops * reported
         self.compute_seconds += body.compute_seconds * reported
         self.expected_seconds += body.expected_seconds * expected

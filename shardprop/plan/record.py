@@ -51,6 +51,8 @@ class Recorder:
         timeline, cluster = self.evaluation.timeline, self.cluster
         collectives = []
         for launch in timeline.launches:
+            if not launch.trips:  # it is in a cheaper branch, or in a loop that never runs
+                continue
             kind, axes, size = launch.send.kind, launch.send.axes, launch.send.wire_bytes
             source, reason = self.explainer.explain(launch.instruction, axes)
             collectives.append(

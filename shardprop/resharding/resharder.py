@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from shardprop.hardware.cluster import Cluster, Send
@@ -26,14 +26,14 @@ from shardprop.sharding.layout import (
     is_plain,
 )
 
-# The collectives of which small, independent ones can share a launch.
-COMBINABLE = "all_reduce", "all_gather", "reduce_scatter"
-# The share of a launch that an all-reduce is taken to need before its program is known. A guess:
-# most are of gradients or statistics, which come several at a time.
-USUAL_SHARE = 0.25
+# Small, independent collectives of these kinds can share a launch. Each is taken to need this share
+# of one, until its program is known. The quarter is a guess: most all-reduces are of gradients or
+# statistics, which come several at a time.
+LaunchShares = Mapping[str, float]
+USUAL_SHARES: LaunchShares = {"all_reduce": 0.25, "all_gather": 1.0, "reduce_scatter": 1.0}
 # A mask puts off a reduction, which could else have shared an earlier launch. This share of one
 # is a guess, only large enough to decide between plans that send the same.
-_MASK_DELAY = USUAL_SHARE / 8
+_MASK_DELAY = 1 / 32
 # Of a pass over memory, for a copy that XLA mostly fuses into whatever reads it. A guess.
 _FUSED_COPY = 0.25
 # From these sizes, in bytes, a stack is gathered a layer at a time. On H100s a launch is then under
@@ -93,29 +93,45 @@ class Step(NamedTuple):
 
 
 class _Cost(NamedTuple):
-    """A reshard's seconds are `fixed + per_byte * bytes`; it holds up to `peak` of the value."""
+    """A reshard's seconds are `fixed + per_byte * bytes`; it holds up to `peak` of the value.
+    `launches` has the kind and the full latency of each collective that may share its launch."""
 
     fixed: float
     per_byte: float
     peak: float
+    launches: tuple[tuple[str, float], ...] = ()
 
 
 class Resharder:
     """Finds and prices reshards on one cluster, remembering what it has found."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self.cluster, self.sizes = cluster, cluster.sizes
+        self.cluster = cluster
+        self.sizes = cluster.sizes
         self._devices = math.prod(self.sizes.values())
         self._fronts: dict[tuple[object, ...], list[_Cost]] = {}
         self._steps: dict[tuple[object, ...], tuple[Step, ...]] = {}
 
-    def seconds(self, shape: Shape, itemsize: float, source: Layout, target: Layout) -> float:
+    def seconds(
+        self,
+        shape: Shape,
+        itemsize: float,
+        source: Layout,
+        target: Layout,
+        shares: LaunchShares = USUAL_SHARES,
+    ) -> float:
+        """Of `steps`, which do not depend on `shares`: two layouts must say how a value travels."""
         if source == target:
             return 0.0
         size = math.prod(shape) * itemsize
         front = self._front(shape, source, target)
         lean = front[0].peak  # never build more of the value than the leanest reshard does
-        return min([c.fixed + c.per_byte * size for c in front if c.peak <= lean])
+        costs = [(c.fixed + c.per_byte * size, c.launches) for c in front if c.peak <= lean]
+        seconds, launches = min(costs)
+        if shares is not USUAL_SHARES:
+            for kind, latency in launches:
+                seconds += (shares[kind] - USUAL_SHARES[kind]) * latency
+        return seconds
 
     def steps(
         self, shape: Shape, itemsize: float, source: Layout, target: Layout
@@ -124,9 +140,13 @@ class Resharder:
         if key not in self._steps:
             size, steps = math.prod(shape) * itemsize, []
             lean = self._front(shape, source, target)[0].peak * (1 + 1e-9)
+
+            def rank(way: tuple[Step, _Cost]) -> tuple[bool, float]:
+                _, cost = way
+                return cost.peak > lean, cost.fixed + cost.per_byte * size
+
             while source != target:
-                ways = self._ways(shape, source, target)
-                step, _ = min(ways, key=lambda w: (w[1].peak > lean, w[1][0] + w[1][1] * size))
+                step, _ = min(self._ways(shape, source, target), key=rank)
                 steps.append(step)
                 source = step.target
             self._steps[key] = tuple(steps)
@@ -172,11 +192,12 @@ class Resharder:
         held = self._share(shape, source)
         for step in _NextSteps(shape, source, target, self.sizes).steps():
             fixed, per_byte = self._step_cost(shape, step)
+            launch: tuple[tuple[str, float], ...] = ()
+            if step.kind in USUAL_SHARES:
+                launch = ((step.kind, self.cluster.rates(step.kind, step.axes)[0]),)
             for rest in self._front(shape, step.target, target):
-                yield (
-                    step,
-                    _Cost(fixed + rest.fixed, per_byte + rest.per_byte, max(held, rest.peak)),
-                )
+                totals = fixed + rest.fixed, per_byte + rest.per_byte, max(held, rest.peak)
+                yield step, _Cost(*totals, launch + rest.launches)
 
     def copy_seconds(self, step: Step, result_bytes: float) -> float:
         """The time that a step takes on the device itself, beside what it sends."""
@@ -199,10 +220,8 @@ class Resharder:
         if step.kind == "permute":
             rounds, share = _exchange_estimate(shape, step.source, step.target, self.sizes)
             return latency * rounds, share / bandwidth + copy
-        if step.kind == "all_reduce":
-            latency *= USUAL_SHARE
         (send,) = step.sends(shape, 1 / math.prod(shape), self.sizes)
-        return latency, send.wire_bytes / bandwidth + copy
+        return latency * USUAL_SHARES.get(step.kind, 1), send.wire_bytes / bandwidth + copy
 
 
 def _exchange_estimate(

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 
 from shardprop.hardware.cluster import Cluster
-from shardprop.resharding.resharder import COMBINABLE
+from shardprop.resharding.resharder import USUAL_SHARES
 from shardprop.rules.vocabulary import can_be_partial
 from shardprop.schedule.program import Instruction, Reshard, ShardedValue, Start, Wait
 
@@ -70,7 +70,7 @@ def _bytes(reshard: Reshard) -> int:
 
 def _is_small(reshard: Reshard, cluster: Cluster) -> bool:
     step, (operand,) = reshard.step, reshard.inputs
-    if step.kind not in COMBINABLE or _bytes(reshard) >= _MOST_BYTES:
+    if step.kind not in USUAL_SHARES or _bytes(reshard) >= _MOST_BYTES:
         return False
     if not can_be_partial(operand.value.dtype):
         return False

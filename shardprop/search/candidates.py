@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardprop.resharding.resharder import Resharder
+from shardprop.resharding.resharder import USUAL_SHARES, LaunchShares, Resharder
 from shardprop.search.shardable import Shardable
 from shardprop.sharding.layout import Axes, Layout, Shape
 from shardprop.strategies.strategy import Claim, Claims, Strategy, StrategySpace, in_order
@@ -50,13 +50,21 @@ class CostTables:
     """Builds candidates and tables, each once. `thin` sizes may be sharded however they pad."""
 
     def __init__(self, resharder: Resharder, thin: Collection[int]) -> None:
-        self.resharder, self.thin = resharder, thin
+        self.resharder = resharder
+        self.thin = thin
+        self.shares = USUAL_SHARES
         self._candidates: dict[object, Candidates] = {}
         self._columns: dict[object, Column] = {}
         self._seconds: dict[Strategy, float] = {}
         self._tables: dict[tuple[Column, Column], np.ndarray] = {}
         self._masks: dict[tuple[Column, Column], np.ndarray] = {}
         self._reshards: dict[tuple[Shape, int], dict[tuple[Layout, Layout], float]] = {}
+
+    def assume(self, shares: LaunchShares) -> None:
+        """From now on, charge each kind of collective this share of a launch."""
+        self.shares = shares
+        self._tables.clear()
+        self._reshards.clear()
 
     def around(
         self, current: Strategy, shardable: Shardable, neighbourhood: Neighbourhood
@@ -109,9 +117,10 @@ class CostTables:
             known, found = self._reshards.setdefault((source.shape, source.itemsize), {}), []
             for pair in itertools.product(source.layouts, target.layouts):
                 if (seconds := known.get(pair)) is None:
-                    seconds = known[pair] = self.resharder.seconds(
-                        source.shape, source.itemsize, *pair
+                    seconds = self.resharder.seconds(
+                        source.shape, source.itemsize, *pair, self.shares
                     )
+                    known[pair] = seconds
                 found.append(seconds)
             table = self._tables[source, target] = np.array(found).reshape(len(source.layouts), -1)
         return table

@@ -13,6 +13,7 @@ from shardprop.ir.graph import Graph, Op
 from shardprop.resharding.resharder import Resharder
 from shardprop.search.descent import Descent
 from shardprop.search.formulate import formulate
+from shardprop.search.launches import corrected_shares
 from shardprop.search.penalty import BytePrices, memory_penalty, penalty_seconds
 from shardprop.search.prices import FREE, MemoryPrices, raised, repeated_reshards
 from shardprop.search.problem import Problem, State
@@ -38,6 +39,7 @@ _MOST_SOFT_RISES = 4
 # These bound planning time: each try is one `evaluate`. Three halvings find a price to within 1.4x.
 _HALVINGS = 3
 _MOST_FILLS = 10
+_MOST_CORRECTIONS = 2
 
 
 class Proposal(NamedTuple):
@@ -90,7 +92,19 @@ class Search:
     def fastest(self) -> Proposal:
         """The best plan if memory has no price but the penalty."""
         self._charge(FREE)
-        return self._judge(self._descent.from_scratch(), FREE)
+        best, costs = self._judge(self._descent.from_scratch(), FREE), self.problem.costs
+        for solves in range(_MOST_CORRECTIONS + 1):
+            shares = corrected_shares(
+                costs.shares, best.evaluation.timeline, self.resharder.cluster
+            )
+            if shares is None:
+                break
+            costs.assume(shares)
+            if solves < _MOST_CORRECTIONS:
+                state = self._descent.from_states([best.state], passes=1)
+                if state != best.state:
+                    best = _better(best, self._judge(state, FREE))
+        return best
 
     @cached_property
     def _usual(self) -> tuple[Proposal, MemoryPrices]:
