@@ -12,7 +12,7 @@ import jax
 
 from shardprop import compat, planner
 from shardprop.api import hosts, transforms
-from shardprop.api.cache import InlineCache, cache_for
+from shardprop.api.cache import InlineCache, Trace, cache_for
 from shardprop.api.executable import Executable, OtherSignature
 from shardprop.api.options import Options
 from shardprop.api.pins import is_tensor, leaf_paths
@@ -100,7 +100,7 @@ class Jitted:
             inline = self._cache.inline_caches[form]
         except (KeyError, TypeError):
             inline = self._cache.inline_caches.setdefault(_hashable(form), InlineCache())
-        guess, failure = inline.call, None
+        guess, failure = inline.guess, None
         if guess is not None:
             try:
                 return guess(*dynamic)
@@ -112,7 +112,7 @@ class Jitted:
         executable, misplaced = self._prepare(call)
         if failure and guess is executable.call and not misplaced:
             raise failure  # the guess was right, so the error is the function's own
-        inline.note(executable, direct=not misplaced)
+        inline.record(executable, direct=not misplaced)
         return executable.run(call.leaves, misplaced) if misplaced else executable.call(*dynamic)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
@@ -161,13 +161,13 @@ class Jitted:
         mesh = self._mesh(call)
         types = explicit_types(call.leaves, mesh)
         with self._cache.lock:
-            known = self._cache.traced.setdefault((call.key, mesh), {})
+            known = self._cache.traces.setdefault((call.key, mesh), {})
             if types not in known:
                 # Most functions never look at those types. Their state then keeps its plan, when
                 # it comes back sharded.
                 traced = self._traced(call, mesh)
-                same = (entry for entry in known.values() if entry[0].computes_like(traced))
-                known[types] = next(same, (traced, []))
+                same = (entry for entry in known.values() if entry.traced.computes_like(traced))
+                known[types] = next(same, Trace(traced, []))
             traced, executables = known[types]
             found = next((each for each in executables if each.serves(call.leaves)), None)
             if found is None:

@@ -41,6 +41,13 @@ class Round:
         self.by_sender[transfer.sender] = self.by_receiver[transfer.receiver] = transfer
 
 
+class Window(NamedTuple):
+    """A box's corner in the sender's operand, and in the receiver's result."""
+
+    source: Shape
+    target: Shape
+
+
 class Exchange(NamedTuple):
     """Rounds that build a result of `extent` along `dims`. What none of them writes is undefined.
 
@@ -55,17 +62,20 @@ class Exchange(NamedTuple):
     def remote(self) -> list[Round]:
         return [round_ for round_ in self.rounds if not round_.local]
 
-    def window(self, round_: Round, transfer: Transfer) -> tuple[Shape, Shape]:
-        """Where a round's full-size box starts at each end, so that it lands inside the result."""
-        target = tuple(min(t, e - s) for t, e, s in zip(transfer.target, self.extent, round_.size))
-        return tuple(
-            s - t + new for s, t, new in zip(transfer.source, transfer.target, target)
-        ), target
+    def window(self, round_: Round, transfer: Transfer) -> Window:
+        """A transfer may be smaller than its round, but travels in a box of the round's size. That
+        box starts where the transfer does, or as much earlier as keeps it inside the result."""
+        sides = zip(transfer.target, self.extent, round_.size)
+        target = tuple(min(start, extent - size) for start, extent, size in sides)
+        shifts = zip(transfer.source, transfer.target, target)
+        return Window(tuple(start - old + new for start, old, new in shifts), target)
 
     def identity(self, round_: Round) -> tuple[object, ...]:
         """Equal for rounds that send the same data of the same operands to the same devices."""
         transfers = sorted(round_.by_sender.items())
-        sent = tuple((s, m.receiver, m.operand, self.window(round_, m)[0]) for s, m in transfers)
+        sent = tuple(
+            (s, m.receiver, m.operand, self.window(round_, m).source) for s, m in transfers
+        )
         return self.axes, self.dims, round_.size, sent
 
 

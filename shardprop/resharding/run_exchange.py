@@ -1,9 +1,20 @@
-"""Run an `Exchange` on each device's shard, inside `shard_map`."""
+"""Runs an `Exchange` inside `shard_map`: puts the boxes that its rounds bring into one result.
+
+There are three ways to, and the first that applies is the fastest. With rounds `a`, `b` and `c`:
+
+                device 0      device 1
+    tiles       [a|bbbb|c]    [a|bbbb|c]    each round lands in one place on all devices
+    cells       [aa|bb|cc]    [cc|aa|bb]    the places are equal, and only their order differs
+    patches     [aaaaa|bb]    [b|aaaa|cc]   anything else
+
+Halos are tiles, and need only a concatenation. Cells add a selection for each. Patches are written
+one over another, each in a pass of its own.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,177 +22,153 @@ from jax import Array, lax
 
 from shardprop.hardware.backend import Backend
 from shardprop.resharding import arrays
-from shardprop.resharding.exchange import Exchange, Round, Transfer
-from shardprop.sharding.layout import Sizes
+from shardprop.resharding.exchange import Exchange, Round
+from shardprop.resharding.rounds import Device
+from shardprop.sharding.layout import Shape, Sizes
 
-_MOST_SLOT_ROUNDS = 5
-_LONGEST_CONSTANT = 1 << 14  # a mask that is read makes a faster loop than one that is computed
+# Each cell selects among all the rounds, so the code grows as the square of this. A guess.
+_MOST_CELLS = 5
+# A mask that is read from a constant made a faster stencil on CPUs than one that is computed. Up to
+# this length, the constant is at most 16 KiB.
+_LONGEST_CONSTANT = 1 << 14
 
 
 def run_exchange(exchange: Exchange, sizes: Sizes, backend: Backend, *operands: Array) -> Array:
-    return arrays.on_bits(backend, _Runner(exchange, sizes).run, *operands)
+    def run(*operands: Array) -> Array:
+        device = Device(exchange, sizes, operands)
+        if tiles := _tiles(exchange):
+            return _from_tiles(device, tiles)
+        if (index := _dim_of_cells(exchange)) is not None:
+            return _from_cells(device, index)
+        return _from_patches(device)
+
+    return arrays.on_bits(backend, run, *operands)
 
 
-class _Runner:
-    def __init__(self, exchange: Exchange, sizes: Sizes) -> None:
-        self.exchange, self.sizes = exchange, sizes
-        self.devices = sizes.count(exchange.axes)
+def _result_shape(device: Device) -> list[int]:
+    shape = list(device.operands[0].shape)
+    for dim, extent in zip(device.exchange.dims, device.exchange.extent):
+        shape[dim] = extent
+    return shape
 
-    def run(self, *operands: Array) -> Array:
-        exchange = self.exchange
-        shape = list(operands[0].shape)
-        for dim, extent in zip(exchange.dims, exchange.extent):
-            shape[dim] = extent
-        if tiles := self._tiles():
-            return self._side_by_side(tiles, operands, shape)
-        if (index := self._slotted_dim()) is not None:
-            return self._in_slots(index, operands)
-        rounds = exchange.rounds
-        if rounds and rounds[0].local:  # the device's own data, shifted, is the background
-            moves = rounds[0].by_sender
-            shifts = {d: tuple(np.subtract(m.source, m.target)) for d, m in moves.items()}
-            result, first = self._read(operands, moves, shifts, exchange.extent), 1
-        else:
-            result, first = jnp.zeros(shape, operands[0].dtype), 0
-        for index in range(first, len(rounds)):
-            box = self._deliver(rounds[index], operands)
-            result = self._write(result, box, rounds[index], rounds[:index])
-        return result
 
-    def _side_by_side(
-        self, tiles: list[tuple[int, Round]], operands: Sequence[Array], shape: list[int]
-    ) -> Array:
-        (dim,), parts, end = self.exchange.dims, [], 0
-        edges = [tile for tile in tiles if tile[1].size == (1,) and len(tiles) <= 3]
-        edges = edges if len(edges) < len(tiles) else []
-        for start, round_ in tiles:
-            if (start, round_) not in edges:
-                parts.append(arrays.pad(self._deliver(round_, operands), dim, start - end, 0))
-                end = start + round_.size[0]
-        result = arrays.resize(lax.concatenate(parts, dim), shape)
-        for start, round_ in edges:  # a selection fuses into faster loops than a concatenation
-            edge = jnp.broadcast_to(self._deliver(round_, operands), shape)
-            place: Any = (np if shape[dim] <= _LONGEST_CONSTANT else jnp).arange(shape[dim])
-            result = lax.select(arrays.along(place == start, dim, shape), edge, result)
-        return result
+class _Tile(NamedTuple):
+    start: int
+    length: int
+    round: Round
 
-    def _tiles(self) -> list[tuple[int, Round]]:
-        """The rounds and their starts, if they lie side by side in the same way on all devices."""
-        if len(self.exchange.dims) > 1:
+
+def _tiles(exchange: Exchange) -> list[_Tile]:
+    """In order along the one exchanged dimension. Empty if the rounds are not tiles."""
+    if len(exchange.dims) > 1:
+        return []
+    tiles = []
+    for round_ in exchange.rounds:
+        starts = {exchange.window(round_, each).target[0] for each in round_.by_sender.values()}
+        if len(starts) > 1:
             return []
-        tiles, end = [], 0
-        for round_ in self.exchange.rounds:
-            starts = {self.exchange.window(round_, m)[1][0] for m in round_.by_sender.values()}
-            if len(starts) > 1:
-                return []
-            tiles.append((starts.pop(), round_))
-        tiles.sort(key=lambda tile: tile[0])
-        for start, round_ in tiles:
-            if start < end:
-                return []
-            end = start + round_.size[0]
-        return tiles
+        tiles.append(_Tile(starts.pop(), round_.size[0], round_))
+    tiles.sort(key=lambda tile: tile.start)
+    overlap = any(a.start + a.length > b.start for a, b in zip(tiles, tiles[1:]))
+    return [] if overlap else tiles
 
-    def _slotted_dim(self) -> int | None:
-        """Which of `dims`, if the result is a few equal slots along one, each filled by a round."""
-        exchange = self.exchange
-        if not 0 < len(exchange.rounds) <= _MOST_SLOT_ROUNDS:
-            return None
-        size = exchange.rounds[0].size
-        moves = [move for round_ in exchange.rounds for move in round_.by_sender.values()]
-        aligned = all(m.size == size and not np.mod(m.target, size).any() for m in moves)
-        cut = [i for i, extent in enumerate(exchange.extent) if extent != size[i]] or [0]
-        slots, rest = divmod(exchange.extent[cut[0]], size[cut[0]])
-        return (
-            cut[0]
-            if aligned and len(cut) == 1 and not rest and slots <= _MOST_SLOT_ROUNDS
-            else None
-        )
 
-    def _in_slots(self, index: int, operands: Sequence[Array]) -> Array:
-        """One pass over the result, where writing round by round would take several."""
-        rounds, slots = self.exchange.rounds, []
-        boxes = [self._deliver(round_, operands) for round_ in rounds]
-        for start in range(0, self.exchange.extent[index], rounds[0].size[index]):
-            filled = {
-                device: number
-                for number, round_ in enumerate(rounds)
-                for device, move in round_.by_receiver.items()
-                if move.target[index] == start
-            }
-            slots.append(lax.select_n(self._lookup(filled or {0: 0}), *boxes))
-        return lax.concatenate(slots, self.exchange.dims[index])
+def _from_tiles(device: Device, tiles: Sequence[_Tile]) -> Array:
+    (dim,), shape = device.exchange.dims, _result_shape(device)
+    # A stencil's halos of one element are selected in afterwards, for a selection fuses into faster
+    # loops than a concatenation does.
+    edges = []
+    if len(tiles) <= 3 and any(tile.length != 1 for tile in tiles):
+        edges = [tile for tile in tiles if tile.length == 1]
+    parts, end = [], 0
+    for tile in tiles:
+        if tile not in edges:
+            parts.append(arrays.pad(device.receive(tile.round), dim, tile.start - end, 0))
+            end = tile.start + tile.length
+    result = arrays.resize(lax.concatenate(parts, dim), shape)
+    for tile in edges:
+        edge = jnp.broadcast_to(device.receive(tile.round), shape)
+        places: Any = (np if shape[dim] <= _LONGEST_CONSTANT else jnp).arange(shape[dim])
+        result = lax.select(arrays.along(places == tile.start, dim, shape), edge, result)
+    return result
 
-    def _lookup(self, table: dict[int, Any], default: int | None = None) -> Any:
-        """This device's entry: an int if all agree. With no default, absent ones do not matter."""
-        other = next(iter(table.values())) if default is None else default
-        entries = [int(table.get(device, other)) for device in range(self.devices)]
-        if len(set(entries)) == 1:
-            return entries[0]
-        index = lax.axis_index(self.exchange.axes)
-        return arrays.take(jnp.array(entries, np.int32), index, 1, 0).reshape(())
 
-    def _read(
-        self,
-        operands: Sequence[Array],
-        moves: dict[int, Transfer],
-        corners: dict[int, tuple[int, ...]],
-        size: Sequence[int],
-    ) -> Array:
-        used, boxes = sorted({move.operand for move in moves.values()}), []
-        for operand in used:
-            box = operands[operand]
-            for index, (dim, length) in enumerate(zip(self.exchange.dims, size)):
-                starts = {d: c[index] for d, c in corners.items() if moves[d].operand == operand}
-                low, high = min(starts.values()), max(starts.values())
-                box = arrays.take(box, int(low), int(high - low + length), dim)
-                box = arrays.take(
-                    box, self._lookup({d: s - low for d, s in starts.items()}), length, dim
-                )
-            boxes.append(box)
-        if len(boxes) == 1:
-            return boxes[0]
-        return lax.select_n(
-            self._lookup({d: used.index(m.operand) for d, m in moves.items()}), *boxes
-        )
+def _dim_of_cells(exchange: Exchange) -> int | None:
+    """Which of `exchange.dims` the cells lie along. None if the rounds are not cells."""
+    if not 0 < len(exchange.rounds) <= _MOST_CELLS:
+        return None
+    cell = exchange.rounds[0].size
+    for round_ in exchange.rounds:
+        for transfer in round_.by_sender.values():
+            if transfer.size != cell or np.mod(transfer.target, cell).any():
+                return None
+    divided = [index for index, extent in enumerate(exchange.extent) if extent != cell[index]]
+    if len(divided) > 1:
+        return None
+    index = divided[0] if divided else 0
+    count, rest = divmod(exchange.extent[index], cell[index])
+    return None if rest or count > _MOST_CELLS else index
 
-    def _deliver(self, round_: Round, operands: Sequence[Array]) -> Array:
-        moves = round_.by_sender
-        corners = {device: self.exchange.window(round_, m)[0] for device, m in moves.items()}
-        box = self._read(operands, moves, corners, round_.size)
-        if round_.local:
-            return box
-        # ppermute numbers devices in the mesh's order, whatever the order of the names it is given.
-        axes = self.sizes.ordered(self.exchange.axes)
 
-        def number(device: int) -> int:
-            return self.sizes.index(axes, self.sizes.coordinates(self.exchange.axes, device))
-
-        pairs = sorted((number(m.sender), number(m.receiver)) for m in moves.values())
-        return lax.ppermute(box, axes, pairs)
-
-    def _write(self, result: Array, box: Array, round_: Round, earlier: Sequence[Round]) -> Array:
-        moves, dims = round_.by_receiver, self.exchange.dims
-        corners = {device: self.exchange.window(round_, m)[1] for device, m in moves.items()}
-        corners = dict.fromkeys(range(self.devices), next(iter(corners.values()))) | corners
-        starts = {
-            dim: self._lookup({d: c[i] for d, c in corners.items()}) for i, dim in enumerate(dims)
+def _from_cells(device: Device, index: int) -> Array:
+    exchange = device.exchange
+    boxes = [device.receive(round_) for round_ in exchange.rounds]
+    cells = []
+    for start in range(0, exchange.extent[index], exchange.rounds[0].size[index]):
+        filled_by = {
+            receiver: number
+            for number, round_ in enumerate(exchange.rounds)
+            for receiver, transfer in round_.by_receiver.items()
+            if transfer.target[index] == start
         }
-        if any(
-            _intersect(corners[device], round_.size, move.target, move.size)
-            for other in earlier
-            for device, move in other.by_receiver.items()
-        ):
-            old, mask = result, jnp.array(True)
-            for i, dim in enumerate(dims):
-                old = arrays.take(old, starts[dim], round_.size[i], dim)
-                lows = {d: m.target[i] - corners[d][i] for d, m in moves.items()}
-                highs = {d: lows[d] + m.size[i] for d, m in moves.items()}
-                place = lax.broadcasted_iota(np.int32, box.shape, dim)
-                mask &= (place >= self._lookup(lows, 0)) & (place < self._lookup(highs, 0))
-            box = lax.select(mask, box, old)
-        return arrays.put(result, box, starts)
+        cells.append(lax.select_n(device.own(filled_by) if filled_by else 0, *boxes))
+    return lax.concatenate(cells, exchange.dims[index])
 
 
-def _intersect(*boxes: Sequence[int]) -> bool:
-    return all(a < b + m and b < a + n for a, n, b, m in zip(*boxes))
+def _from_patches(device: Device) -> Array:
+    rounds = device.exchange.rounds
+    if rounds and rounds[0].local:
+        # The device's own data is the background: all of it, shifted into place.
+        shifts = {
+            sender: tuple(np.subtract(transfer.source, transfer.target))
+            for sender, transfer in rounds[0].by_sender.items()
+        }
+        result, done = device.read(rounds[0], shifts, device.exchange.extent), 1
+    else:
+        result, done = jnp.zeros(_result_shape(device), device.operands[0].dtype), 0
+    for index in range(done, len(rounds)):
+        result = _patch(device, result, rounds[index], rounds[:index])
+    return result
+
+
+def _patch(device: Device, result: Array, round_: Round, earlier: Sequence[Round]) -> Array:
+    """Write a round's box into the result. Every device writes one of the round's full size, even
+    if it was sent less or nothing. Where that could spoil an earlier round's data, it is masked."""
+    exchange, transfers = device.exchange, round_.by_receiver
+    box = device.receive(round_)
+    corners = {n: exchange.window(round_, transfer).target for n, transfer in transfers.items()}
+    corners = dict.fromkeys(device.numbers, next(iter(corners.values()))) | corners
+    starts = {
+        dim: device.own({n: corner[index] for n, corner in corners.items()})
+        for index, dim in enumerate(exchange.dims)
+    }
+    spoils = any(
+        _intersect(corners[n], round_.size, transfer.target, transfer.size)
+        for other in earlier
+        for n, transfer in other.by_receiver.items()
+    )
+    if spoils:
+        old, real = result, jnp.array(True)
+        for index, dim in enumerate(exchange.dims):
+            old = arrays.take(old, starts[dim], round_.size[index], dim)
+            lows = {n: each.target[index] - corners[n][index] for n, each in transfers.items()}
+            highs = {n: lows[n] + each.size[index] for n, each in transfers.items()}
+            places = lax.broadcasted_iota(np.int32, box.shape, dim)
+            real &= (places >= device.own(lows, 0)) & (places < device.own(highs, 0))
+        box = lax.select(real, box, old)
+    return arrays.put(result, box, starts)
+
+
+def _intersect(corner: Shape, size: Shape, other_corner: Shape, other_size: Shape) -> bool:
+    sides = zip(corner, size, other_corner, other_size)
+    return all(a < b + b_size and b < a + a_size for a, a_size, b, b_size in sides)
