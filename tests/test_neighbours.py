@@ -46,6 +46,44 @@ def test_a_padded_stencil_takes_one_halo_from_each_side(mode, cpu_mesh):
     assert kinds(plan) == ["permute"] * 4
 
 
+REACTIONS = {
+    "sin": jnp.sin,
+    "power": lambda u: jnp.abs(u) ** 1.5,
+    "erf": jax.lax.erf,
+    "where": lambda u: jnp.where(u > 0, u, 0),
+    "clip": lambda u: jnp.clip(u, -1, 1),
+    "softplus": jax.nn.softplus,
+    "casts": lambda u: jnp.floor(u).astype(int).astype(u.dtype),
+    "logic": lambda u: (u > 0) & (u < 1),
+}
+
+
+def reaction_diffusion(u, reaction):
+    inner = u[1:-1, 1:-1]
+    diffusion = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * inner
+    return u.at[1:-1, 1:-1].set(inner + reaction(diffusion) + reaction(inner))
+
+
+@pytest.mark.parametrize("name", REACTIONS)
+def test_any_elementwise_update_sends_only_the_stencils_halos(name, cpu_mesh):
+    plan = planned(lambda u: reaction_diffusion(u, REACTIONS[name]), cpu_mesh(x=4, y=2))
+    assert kinds(plan) == ["permute"] * 4 and plan.wire_bytes == EDGES / 2
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda u: jnp.cumsum(u, 0),
+        lambda u: jnp.sort(u, 1),
+        lambda u: u[::-1],
+        lambda u: u - u.mean(0),
+        lambda u: u * jnp.arange(u.shape[1]),
+    ],
+)
+def test_what_is_not_elementwise_stays_out_of_the_grids_frame(other, cpu_mesh):
+    planned(lambda u: reaction_diffusion(u, other), cpu_mesh(x=4, y=2))
+
+
 @pytest.mark.parametrize("rows", [ROWS + 3, ROWS - 70, ROWS[::-1], ROWS // 2, ROWS[:60] % 30])
 def test_other_constant_indices_keep_their_meaning(rows, cpu_mesh):
     def fn(u):

@@ -16,7 +16,7 @@ from shardprop.sharding.layout import Layout, Pin, Shape, Sizes
 
 REWRITES = {
     name: rewrite
-    for module in (calls, decompose, lookups, regions, slices, stencils, updates)
+    for module in (calls, decompose, lookups, regions, slices, updates)
     for name, rewrite in module.REWRITES.items()
 }
 
@@ -65,7 +65,7 @@ def build_graph(
     jaxpr, consts = compat.without_dead_code(closed)
     variables = [*jaxpr.invars, *(jaxpr.constvars[index] for index in captured)]
     entries = [port([], [Value(var.aval)], Origin(), Role.BOUNDARY) for var in variables]
-    context = Context(REWRITES, sizes, backend)
+    context = Context(REWRITES, stencils.reframe, sizes, backend)
     builder = Builder(context, [each.outputs[0] for each in entries], Origin())
     specs = [*boundary.arguments, *captured.values()]
     values = [_enter(builder, each, spec) for each, spec in zip(entries, specs, strict=True)]

@@ -39,7 +39,8 @@ _LIBRARIES = "equinox.", "jax.experimental.sparse."
 class Context:
     """What all the blocks of one graph share."""
 
-    rewrites: Mapping[str, Rewrite]
+    rewrites: Mapping[str, Rewrite]  # by primitive
+    revise: Callable[[Builder, Value], Value]  # given the result of any equation that is kept
     sizes: Sizes
     backend: Backend
     constants: dict[object, Value] = field(default_factory=dict)
@@ -90,7 +91,9 @@ class Builder:
             self.origin = Origin(eqn, caller, scope)
             inputs, rewrite = values(eqn.invars), rewrites.get(eqn.primitive.name)
             outputs = rewrite(self, eqn, inputs) if rewrite else self._expand(eqn, inputs)
-            env.update(zip(eqn.outvars, self.keep(eqn, inputs) if outputs is None else outputs))
+            if outputs is None:
+                outputs = [self.context.revise(self, value) for value in self.keep(eqn, inputs)]
+            env.update(zip(eqn.outvars, outputs))
         self.origin = caller
         return values(jaxpr.outvars)
 

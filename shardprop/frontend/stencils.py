@@ -2,34 +2,36 @@
 
 `u[2:] + u[:-2]` is smaller than `u`, so its shards would not line up with `u`'s, and every term
 and the write back would each need a halo. Computed as a slice of `roll(u, -1) + roll(u, 1)`, only
-the two neighbours do. The wrapped edge is computed and then cut off.
+the two neighbours do. The wrapped edge is computed and then cut off. Any operation that
+its rule shows to be elementwise can take part.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 
-from shardprop.frontend.builder import Builder, Rewrite
+from shardprop.frontend.builder import Builder
 from shardprop.frontend.slices import roll, static_slice
-from shardprop.ir.graph import Value
+from shardprop.ir.graph import Op, Value
+from shardprop.rules.registry import is_elementwise
 from shardprop.sharding.layout import Shape
 
-_LEAST_SHARE = 0.75  # of the grid, along each dimension
-_MOST_DEPTH = 48
-_COMBINING = "add", "add_any", "sub", "mul", "div", "max", "min", "lt", "le", "gt", "ge", "select_n"
-_ARITHMETIC = {*_COMBINING, "neg", "abs", "square", "integer_pow", "sqrt", "exp", "log", "tanh"}
+# Of the grid, along each dimension. A guess: in two dimensions, a smaller slice would nearly double
+# the arithmetic by being computed in the grid's frame.
+_LEAST_SHARE = 0.75
+_MOST_DEPTH = 48  # of the expression, which is rebuilt by recursion
 
 
 class _Windows(NamedTuple):
-    """A value that is arithmetic on slices, at these corners, of grids of one shape."""
+    """A value that is arithmetic, so deep, on slices at these corners of grids of one shape."""
 
     grid: Shape
     corners: frozenset[Shape]
+    depth: int = 0
 
 
 def _sliced(value: Value) -> tuple[Value, Shape]:
@@ -44,49 +46,67 @@ def _sliced(value: Value) -> tuple[Value, Shape]:
     return value, tuple(corner)
 
 
-def _windows(builder: Builder, value: Value, depth: int = 0) -> _Windows | None:
-    if not value.producer or depth > _MOST_DEPTH:
+def _windows(builder: Builder, value: Value) -> _Windows | None:
+    grid, corner = _sliced(value)
+    if grid is value:
+        return builder.facts.get(value)
+    return _Windows(grid.shape, frozenset([corner]))
+
+
+def _is_uniform(value: Value) -> bool:
+    """Whether it is a scalar or a broadcast of one, and so fits any frame."""
+    if not value.shape:
+        return True
+    maker = value.producer.op if value.producer else None
+    return bool(maker and maker.name == "broadcast_in_dim" and not maker.inputs[0].shape)
+
+
+def _windows_of_result(builder: Builder, op: Op) -> _Windows | None:
+    parts = []
+    for operand in op.inputs:
+        if not _is_uniform(operand):
+            part = _windows(builder, operand)
+            if part is None:
+                return None
+            parts.append(part)
+    if len({part.grid for part in parts}) != 1 or not is_elementwise(op):
         return None
-    op, found = value.producer.op, builder.facts
-    if op.name == "join":
-        grid, corner = _sliced(value)
-        return None if grid is value else _Windows(grid.shape, frozenset([corner]))
-    if op.name in _ARITHMETIC and value not in found:
-        found[value] = None
-        parts: list[_Windows] = []
-        for operand in op.inputs:
-            if operand.shape:
-                part = operand.shape == value.shape and _windows(builder, operand, depth + 1)
-                if not part or (parts and part.grid != parts[0].grid):
-                    return None
-                parts.append(part)
-        if parts:
-            found[value] = _Windows(parts[0].grid, frozenset().union(*(p.corners for p in parts)))
-    return found.get(value)
+    corners = frozenset().union(*(part.corners for part in parts))
+    depth = 1 + max(part.depth for part in parts)
+    return _Windows(parts[0].grid, corners, depth) if depth <= _MOST_DEPTH else None
 
 
-def _framed(builder: Builder, value: Value, corner: Shape, made: dict[Value, Value]) -> Value:
+def _framed(
+    builder: Builder, value: Value, grid: Shape, corner: Shape, made: dict[Value, Value]
+) -> Value:
     """A whole grid that holds `value` at `corner`."""
     if value.shape and value not in made:
         assert value.producer
         op = value.producer.op
         if op.name == "join":
-            grid, own = _sliced(value)
-            made[value] = roll(builder, grid, [at - start for at, start in zip(corner, own)])
+            source, own = _sliced(value)
+            made[value] = roll(builder, source, [at - start for at, start in zip(corner, own)])
+        elif _is_uniform(value):
+            (made[value],) = builder.call(lambda x: lax.broadcast(x, grid), op.inputs[0])
         else:
-            inputs = [_framed(builder, operand, corner, made) for operand in op.inputs]
-            output = value.like(max(operand.shape for operand in inputs))
-            (made[value],) = builder.add(dataclasses.replace(op, inputs=inputs, outputs=[output]))
+            inputs = [_framed(builder, operand, grid, corner, made) for operand in op.inputs]
+            (made[value],) = builder.add(op.with_tensors(inputs, [value.like(grid)]))
     return made.get(value, value)
 
 
-def _combine(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
-    (result,) = builder.keep(eqn, inputs)
-    found = _windows(builder, result)
-    if not found or len(found.corners) < 2:
-        return [result]
+def reframe(builder: Builder, result: Value) -> Value:
+    """An equation's result, as a slice of a grid if it combines different slices of such grids."""
+    if not result.producer or not result.shape:
+        return result
+    found = _windows_of_result(builder, result.producer.op)
+    if found is None:
+        return result
+    builder.facts[result] = found
+    if len(found.corners) < 2:
+        return result
     centre = tuple((whole - size) // 2 for whole, size in zip(found.grid, result.shape))
-    return [static_slice(builder, _framed(builder, result, centre, {}), centre, result.shape)]
+    framed = _framed(builder, result, found.grid, centre, {})
+    return static_slice(builder, framed, centre, result.shape)
 
 
 def write_back(builder: Builder, x: Value, update: Value, corner: Sequence[int]) -> Value | None:
@@ -102,7 +122,4 @@ def write_back(builder: Builder, x: Value, update: Value, corner: Sequence[int])
                 new = lax.select((at >= start) & (at < start + size), new, x)
         return new
 
-    return builder.call(select, x, _framed(builder, update, tuple(corner), {}))[0]
-
-
-REWRITES: dict[str, Rewrite] = dict.fromkeys(_COMBINING, _combine)
+    return builder.call(select, x, _framed(builder, update, x.shape, tuple(corner), {}))[0]

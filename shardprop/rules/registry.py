@@ -7,7 +7,7 @@ from typing import Any
 
 from shardprop.errors import ShardingError
 from shardprop.ir.graph import Op
-from shardprop.rules.vocabulary import Rule
+from shardprop.rules.vocabulary import Factor, Place, Rule
 
 RuleMaker = Callable[[Op], Rule]
 
@@ -47,3 +47,19 @@ def rule_for(op: Op) -> Rule | None:
     if op.primitive and not op.outside and (0 in sizes if maker else set(sizes) == {0}):
         return Rule()  # an empty value has nothing to divide, and collectives refuse it
     return maker(op) if maker else None
+
+
+def is_elementwise(op: Op) -> bool:
+    """Whether each element of the one result depends only on the operands' elements in its place.
+
+    That follows if the primitive itself can run on any shard of every dimension, of any size and
+    whatever its padding holds. Operands must be scalars, or have the result's shape.
+    """
+    if len(op.outputs) != 1 or op.outside or op.has_effects:
+        return False
+    shape, found = op.outputs[0].shape, rule_for(op)
+    arrays = [index for index, value in enumerate(op.tensors) if value.shape]
+    if found is None or found.local or any(op.tensors[i].shape != shape for i in arrays):
+        return False
+    plain = [Factor(tuple(Place(index, dim) for index in arrays)) for dim in range(len(shape))]
+    return all(factor in found.factors.values() for factor in plain)
