@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, Mesh
 
 import shardprop as sp
-from shardprop.sums import count
+from shardprop.sums import widths
 from tests.hard_programs import Adding, Moving, assert_as_accurate
 from tests.helpers import SHARDS_EAGERLY
 from tests.programs import Program
@@ -71,7 +71,7 @@ def test_random_programs(kind, share, tmp_path):
     @hypothesis.given(st.randoms(use_true_random=True))
     def one(rng):
         # Half of them are planned as if their values were large.
-        with mock.patch.object(count, "_SMALL", rng.choice([0, count._SMALL])):
+        with mock.patch.object(widths, "_SMALL", rng.choice([0, widths._SMALL])):
             check(kind(rng), tmp_path / "plan.json")
 
     one()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from shardprop.frontend.build import ArgumentSpec
 from shardprop.ir.graph import Op, Value
@@ -90,21 +90,3 @@ def place(
     tensors = {i: reshard(leaves[i], spec) for i in which if (spec := placements[i].spec)}
     moved = dict(zip(plain, arrays)) | tensors
     return [moved.get(index, leaf) for index, leaf in enumerate(leaves)]
-
-
-def with_explicit_types(
-    run: Callable[..., Any], mesh: AnyMesh, results: Sequence[PartitionSpec]
-) -> Callable[..., Any]:
-    """Run with Auto axes, on values whose types carry Explicit ones."""
-
-    def explicit(entry: Any) -> Any:
-        return tuple(axis for axis in jax.tree.leaves(entry) if axis in mesh.explicit_axes) or None
-
-    specs = [PartitionSpec(*map(explicit, spec)) for spec in results]
-
-    def typed(*operands: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            untyped = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)
-            return untyped(*operands)
-
-    return typed

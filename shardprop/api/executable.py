@@ -11,10 +11,12 @@ from jax.sharding import Mesh
 
 from shardprop import compat, planner
 from shardprop.api import hosts
-from shardprop.api.boundary import Placement, place, with_explicit_types
+from shardprop.api.boundary import Placement, place
+from shardprop.api.explicit import with_explicit_types
+from shardprop.api.leaves import type_of
 from shardprop.api.pins import is_tensor
 from shardprop.api.plan import Plan
-from shardprop.api.traced import Traced, type_of
+from shardprop.api.traced import Traced
 from shardprop.errors import MemoryLimitError, ShardingError
 from shardprop.frontend.build import ArgumentSpec
 from shardprop.ir.digest import digest
@@ -25,7 +27,7 @@ from shardprop.report.audit import peak_bytes
 from shardprop.schedule.printer import show
 from shardprop.units import show_bytes
 
-_MOST_REPLANS = 4
+_MOST_REPLANS = 4  # a bound on time: each one compiles the program again
 
 
 class OtherSignature(Exception):

@@ -14,11 +14,13 @@ from shardprop import compat, planner
 from shardprop.api import hosts, transforms
 from shardprop.api.cache import InlineCache, Trace, cache_for
 from shardprop.api.executable import Executable, OtherSignature
+from shardprop.api.explicit import explicit_types
+from shardprop.api.leaves import sharding_of, type_of
 from shardprop.api.options import Options
 from shardprop.api.pins import is_tensor, leaf_paths
 from shardprop.api.plan import Plan
 from shardprop.api.signature import Form, Signature
-from shardprop.api.traced import Traced, explicit_types, sharding_of, type_of
+from shardprop.api.traced import Traced, trace_call
 from shardprop.hardware.presets import Hardware
 from shardprop.sharding.mesh import AnyMesh
 
@@ -155,7 +157,7 @@ class Jitted:
         return self._options.mesh_for(map(sharding_of, call.leaves))
 
     def _traced(self, call: _Call, mesh: AnyMesh) -> Traced:
-        return Traced(self._fn, self._signature, self._options, call.form, call.args, mesh)
+        return trace_call(self._fn, self._signature, self._options, call.form, call.args, mesh)
 
     def _executable(self, call: _Call) -> Executable:
         mesh = self._mesh(call)

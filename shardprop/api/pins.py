@@ -47,7 +47,7 @@ class ByPath:
                 raise ShardingError(
                     f"by_path: {pattern.pattern!r} matches no leaf of {root or 'the arguments'}. "
                     "Correct or remove it. The paths are "
-                    f"{', '.join(paths[:12])}{', ...' * (len(paths) > 12)}."
+                    f"{', '.join(paths[:12])}{', ...' if len(paths) > 12 else ''}."
                 )
         return [
             next((s for p, s in self.specs.items() if hits[p][i]), AUTO) for i in range(len(paths))

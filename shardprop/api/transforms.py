@@ -15,7 +15,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardprop import compat
-from shardprop.api.boundary import with_explicit_types
+from shardprop.api.explicit import with_explicit_types
 from shardprop.api.pins import is_tensor
 from shardprop.api.traced import Traced
 from shardprop.errors import ShardingError

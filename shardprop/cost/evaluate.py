@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from shardprop.cost.memory import Memory, memory_of
 from shardprop.cost.timeline import Timeline, timeline_of
@@ -14,11 +15,17 @@ from shardprop.schedule.program import Program
 from shardprop.strategies.decisions import Decisions
 
 
-class Evaluation(NamedTuple):
+@dataclass(frozen=True)
+class Evaluation:
     decisions: Decisions
     program: Program
-    timeline: Timeline
     memory: Memory
+    resharder: Resharder
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        """Not needed of a plan that is only too large."""
+        return timeline_of(self.program, self.resharder)
 
     @property
     def seconds(self) -> float:
@@ -36,5 +43,4 @@ def evaluate(
     program that is lowered, so it sees what the solver's tables cannot: shared launches, halos
     that are sent once, and terms that wait in a wider type."""
     program = schedule(graph, decisions, resharder)
-    timeline = timeline_of(program, resharder)
-    return Evaluation(decisions, program, timeline, memory_of(program, donated, resharder.sizes))
+    return Evaluation(decisions, program, memory_of(program, donated, resharder.sizes), resharder)

@@ -17,7 +17,10 @@ from jax import lax
 from shardprop.frontend.builder import Builder
 from shardprop.ir.graph import Value
 
-_MOST_STRETCHES, _MOST_STEP = 3, 8
+# All are guesses. Three stretches cover a shift that wraps or clips at both ends, and a longer step
+# reads too little of the operand to pay for slices of it.
+_MOST_STRETCHES = 3
+_MOST_STEP = 8
 _LEAST_SHARE = 1 / 16  # of the operand; a smaller lookup is cheap as it is
 
 

@@ -16,6 +16,7 @@ from shardprop.frontend.builder import Builder, Rewrite
 from shardprop.ir.graph import Op, Piece, Value
 
 _Range = tuple[Value | None, int, int]  # with no value, `length` fill values
+# Ranges that one range may turn into. A bound on growth: a chain of rolls would else add one each.
 _MOST_MERGED = 4
 
 

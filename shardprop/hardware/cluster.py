@@ -30,6 +30,8 @@ class Send(NamedTuple):
 
 
 # Halos go from neighbour to neighbour, several at once, and make no group wait for its slowest.
+# So each is charged this share of a launch: a guess, that the four of a 2-D stencil cost half of
+# one.
 _HALO_LATENCY = 1 / 8
 
 

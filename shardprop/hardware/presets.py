@@ -65,11 +65,13 @@ class Hardware:
         return PRESETS[name]
 
     def compute_seconds(self, flops: float, memory_traffic: float) -> float:
-        """A roofline, except that the lesser term still counts a little."""
+        """A roofline, except that a tenth of the lesser term counts too, so that ties go to
+        less."""
         terms = flops / self.flops, memory_traffic / self.memory_bandwidth
         return (max(terms) + 0.1 * min(terms)) / self.efficiency
 
 
+# The rates of CPUs were measured, and those of their links rounded: see docs/planning.md.
 def _cpu(name: str, link: float, network: float, latency: float, hop: float) -> Hardware:
     rates = 55e9, None, 10e9, link, network  # of each of eight forced devices on two cores
     return Hardware(*rates, latency, None, hop, efficiency=1, platform="cpu", name=name)

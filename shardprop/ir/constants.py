@@ -14,6 +14,7 @@ import numpy as np
 from shardprop import compat
 from shardprop.ir.graph import Op, Role, Value
 
+# Bounds on the time and the recursion that folding takes. Beyond them, a value counts as unknown.
 _MOST_ELEMENTS = 1 << 20
 _MOST_DEPTH = 32
 

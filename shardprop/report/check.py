@@ -58,5 +58,6 @@ def check(
         lines = [f"The plan for {plan.function} fails its check."]
         for fault, offenders in faults.items():
             lines += [f"{fault}:", *(f"  {each}" for each in offenders[:_MOST_NAMED])]
-            lines += [f"  and {len(offenders) - _MOST_NAMED} more"] * (len(offenders) > _MOST_NAMED)
+            if len(offenders) > _MOST_NAMED:
+                lines.append(f"  and {len(offenders) - _MOST_NAMED} more")
         raise ShardingError("\n".join(lines))

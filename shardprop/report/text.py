@@ -35,11 +35,10 @@ def _table(
     table = Table(*specs, box=None, header_style="dim", padding=(0, 0, 0, 2))
     for row in rows:
         table.add_row(*map(Text, row))
-    return (
-        [Text(f"\n{title}", "bold"), table, *[Text(f"  {more}", "dim")] * bool(more)]
-        if table.rows
-        else []
-    )
+    if not table.rows:
+        return []
+    parts: list[RenderableType] = [Text(f"\n{title}", "bold"), table]
+    return [*parts, Text(f"  {more}", "dim")] if more else parts
 
 
 def summary(plan: PlanData) -> Group:
@@ -51,6 +50,7 @@ def summary(plan: PlanData) -> Group:
 
     tensors = groups.tensor_groups(plan.arguments)
     rest = tensors[_MOST_ARGUMENTS:]
+    leaves, size = sum(g.members for g in rest), sum(g.bytes for g in rest)
     parts += _table(
         "Arguments",
         "path~ >leaves type~ spec~ >size",
@@ -64,12 +64,12 @@ def summary(plan: PlanData) -> Group:
             )
             for g in tensors[:_MOST_ARGUMENTS]
         ),
-        f"and {sum(g.members for g in rest)} more leaves, {show_bytes(sum(g.bytes for g in rest))}"
-        * bool(rest),
+        f"and {leaves} more leaves, {show_bytes(size)}" if rest else "",
     )
 
     collectives = groups.collective_groups(plan.collectives)
     others = collectives[_MOST_COLLECTIVES:]
+    trips, seconds = sum(c.trips for c in others), sum(c.seconds * c.trips for c in others)
     parts += _table(
         "Dearest collectives",
         ">time kind >each >trips line why~",
@@ -84,14 +84,13 @@ def summary(plan: PlanData) -> Group:
             )
             for c in collectives[:_MOST_COLLECTIVES]
         ),
-        f"and {sum(c.trips for c in others)} more, "
-        f"{show_seconds(sum(c.seconds * c.trips for c in others))}" * bool(others),
+        f"and {trips} more, {show_seconds(seconds)}" if others else "",
     )
 
-    whole = groups.large_replicated(plan)[:_MOST_REPLICATED]
+    replicated = groups.large_replicated(plan)[:_MOST_REPLICATED]
     rows = (
         (show_bytes(t.bytes), f"{t.name} {t.type}".strip(), short_source(source))
-        for t, source in whole
+        for t, source in replicated
     )
     parts += _table("Large values left replicated", ">size value~ line", rows)
     if plan.unruled:

@@ -20,7 +20,8 @@ from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Place, Rule, Work, label, linear, read
 
-_MOST_RUNS = 8
+# Both are guesses, which bound the strategies that the search must weigh.
+_MOST_RUNS = 8  # enough for a fused QKV whose queries are up to six times its keys
 _SMALL = 8  # a window this many times shorter than its operand is not worth sharding
 
 
@@ -88,7 +89,7 @@ def _local_join(shard: Shard, *operands: Array) -> list[Array]:
 def _lay_out(pieces: Sequence[Piece], dim: int, operands: Sequence[Array]) -> Array:
     parts = [arrays.take(operands[i], start, n, dim) for i, start, n in pieces if i is not None]
     result = lax.concatenate(parts, dim)
-    before, after = (piece.length * (piece.operand is None) for piece in (pieces[0], pieces[-1]))
+    before, after = (end.length if end.operand is None else 0 for end in (pieces[0], pieces[-1]))
     if not before and not after:
         return result
     widths = [(before, after, 0) if d == dim else (0, 0, 0) for d in range(result.ndim)]

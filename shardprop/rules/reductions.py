@@ -84,15 +84,13 @@ def _reduce(op: Op) -> Rule:
             return mine
         if ranks:
             return extreme_over(extreme, mine, axes)
-        return shard.bind(
-            arrays.on_bits(shard.backend, lambda x: lax.all_gather(x, axes), mine), axes=(0,)
-        )
+        every = arrays.on_bits(shard.backend, lambda x: lax.all_gather(x, axes), mine)
+        return shard.bind(every, axes=(0,))
 
     def sends(shard: Shard) -> list[Send]:
         axes = shard.sizes.ordered(shard.axes(*dims))
-        return [shard.send("all_reduce" if ranks else "all_gather", axes, shard.bytes(1))] * bool(
-            axes
-        )
+        kind = "all_reduce" if ranks else "all_gather"
+        return [shard.send(kind, axes, shard.bytes(1))] if axes else []
 
     return Rule(_reduced_dims(op, dims, _exchanging(operation, op)), local, sends, work=Work.REDUCE)
 

@@ -83,7 +83,8 @@ class Rule:
             primitive itself is applied to the operands' shards.
         sends: the collectives that `local` launches.
         flops: of one shard's matrix products.
-        effort: how many passes over its memory the operation is worth.
+        effort: how many passes over its memory the operation is worth. The built-in rules' figures
+            are estimates from their arithmetic for each element, not measurements.
         outside: for an operation that XLA partitions, computes it as `outside(op, *operands)` on
             whole arrays. By default, the primitive itself.
     """

@@ -22,7 +22,7 @@ from shardprop.ir.origin import Origin
 from shardprop.resharding.resharder import Step
 from shardprop.sharding.layout import Axes, Layout
 from shardprop.strategies.strategy import Strategy
-from shardprop.sums.holding import wider
+from shardprop.sums.widths import wider
 
 
 @dataclass(eq=False, slots=True)

@@ -6,7 +6,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
 
 from shardprop.cost.evaluate import Evaluation, evaluate
 from shardprop.ir.graph import Graph, Op
@@ -42,12 +41,18 @@ _MOST_FILLS = 10
 _MOST_CORRECTIONS = 2
 
 
-class Proposal(NamedTuple):
-    """`score` is what plans are compared by: `evaluate`'s time, and the memory penalty."""
+@dataclass(frozen=True)
+class Proposal:
+    """`penalty` gives the memory penalty of any decisions."""
 
     state: State
     evaluation: Evaluation
-    score: float
+    penalty: Callable[[Decisions], float]
+
+    @cached_property
+    def score(self) -> float:
+        """What plans are compared by."""
+        return self.evaluation.seconds + self.penalty(self.evaluation.decisions)
 
     @property
     def peak(self) -> int:
@@ -137,8 +142,7 @@ class Search:
         repeated = repeated_reshards(prices, graph, solved, self.resharder)
         decisions = Decisions(solved.strategies, repeated, unrolled_scans(graph, solved))
         evaluation = evaluate(graph, decisions, self.resharder, self.donated)
-        penalty = penalty_seconds(graph, self._penalty, decisions)
-        return Proposal(state, evaluation, evaluation.seconds + penalty)
+        return Proposal(state, evaluation, partial(penalty_seconds, graph, self._penalty))
 
     def _fit(
         self, start: Proposal, prices: MemoryPrices, limit: float, rises: int

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 import highspy
 import numpy as np
 
-_MOST_NODES = 50  # of branching. A count, never a time: every host must reach the same plan.
+# Of branching: a bound on planning time. A count, because every host must reach the same plan.
+_MOST_NODES = 50
 
 
 def solve_programme(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from shardprop.ir.graph import Graph, Op, Role
-from shardprop.strategies.classes import Dim, DimClasses
+from shardprop.strategies.classes import Dim, dim_classes
 from shardprop.strategies.strategy import Strategy, StrategySpace
 from shardprop.strategies.table import StrategyTable
 
@@ -71,7 +71,7 @@ def _strides(
                     }
     if not seeds:
         return {}
-    classes, wanted = DimClasses(graph, table), dict[Dim, dict[int, None]]()
+    classes, wanted = dim_classes(graph, table), dict[Dim, dict[int, None]]()
     for dim, runs in seeds:
         wanted.setdefault(classes.find(dim), {})[runs] = None
     sizes = {value.shape[dim] for value, dim in wanted}

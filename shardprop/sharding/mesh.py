@@ -16,7 +16,7 @@ from shardprop.sharding.layout import Layout, Pin, Shape, Sizes
 
 AnyMesh = Mesh | AbstractMesh
 
-_MOST_AXES = 6
+_MOST_AXES = 6  # the stated limit: finding a reshard takes time exponential in the axes
 
 
 def cpu_mesh(**axes: int) -> Mesh:

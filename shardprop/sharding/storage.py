@@ -21,7 +21,7 @@ def stored_spec(layout: Layout) -> PartitionSpec:
 def stored_shape(shape: Shape, layout: Layout, sizes: Sizes) -> Shape:
     local = layout.local_shape(shape, sizes)
     padded = tuple(n * sizes.count(axes_of(cuts)) for n, cuts in zip(local, layout.dims))
-    return padded + (sizes.count(layout.partial),) * bool(layout.partial)
+    return (*padded, sizes.count(layout.partial)) if layout.partial else padded
 
 
 def unstore(x: Any, layout: Layout) -> Any:

@@ -10,7 +10,8 @@ from shardprop.sharding.layout import Cuts, Layout
 from shardprop.strategies.strategy import Claim, Strategy, StrategySpace, in_order
 from shardprop.strategies.table import StrategyTable
 
-_MOST_SWEEPS = 16  # each sweep carries a layout along any path that does not turn round
+# A bound on time. Each sweep carries a layout along any path that does not turn round.
+_MOST_SWEEPS = 16
 
 # Whether an operation may run with this strategy.
 Allowed = Callable[[Op, Strategy], bool]

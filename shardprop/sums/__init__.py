@@ -18,5 +18,5 @@ here two totals grow, lose their low bits, and cancel only at the end. So, for f
   integers, which keeps every bit, so it never shares an array with terms that must be added.
 
 `permit` applies these rules before the search, and `holding` gives the types after it. Both rest
-on `count`.
+on `count`, and that on `widths`.
 """

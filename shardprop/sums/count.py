@@ -13,18 +13,10 @@ from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import Block, Graph, Op, Role, Use, Value
 from shardprop.rules.vocabulary import Factor, Terms
+from shardprop.sums.widths import bits_for, is_float
 
-# How many terms a float may add up in its own type. At worst, n terms have about n / 2 times the
-# error of n separate reductions. Sixteen covers the usual counts of micro-batches, and four the
-# gradients of Q, K and V.
-_FEW_TERMS = {"float16": 0, "bfloat16": 4}
-_FEW_TERMS_OTHERWISE = 16
-# The same for the wider types, by their bits. A float32 has 13 more bits of precision than a
-# float16, and a float64 has 29 more than a float32.
-_MOST_TERMS = {32: 1 << 12, 64: 1 << 28}
 _UNKNOWN_TRIPS = 1 << 20  # so many that only float64 will do
 _MOST_NESTED = 4  # loops that one sum is put off through; each counts its body about four times
-_SMALL = 1 << 14  # bytes; on every preset, sending them takes less than half a launch
 
 Factors = Mapping[Op, Sequence[Factor]]  # of each operation, those that make its results partial
 
@@ -47,14 +39,6 @@ class Sum(NamedTuple):
 
 
 _ZERO, _READ, _COMPUTED = Sum(), Sum(1, read=True), Sum(1, computed=True)
-
-
-def is_float(value: Value) -> bool:
-    return value.dtype is not None and jnp.issubdtype(value.dtype, np.inexact)
-
-
-def is_small(value: Value) -> bool:
-    return value.size * value.itemsize < _SMALL
 
 
 def is_carry(op: Op) -> bool:
@@ -116,7 +100,7 @@ def _only_drops_weak_type(op: Op) -> bool:
 def _nested_loops(op: Op) -> int:
     """How many loops lie one within another here, with this one if it is a loop."""
     inside = (_nested_loops(each) for block in op.blocks for each in block.ops if each.blocks)
-    return max(inside, default=0) + (op.name in ("scan", "while"))
+    return max(inside, default=0) + (1 if op.name in ("scan", "while") else 0)
 
 
 class Count:
@@ -196,7 +180,8 @@ class Count:
         # To sum what was only read is one reduction in another order, however long it is.
         waiting = sum(each.terms * (factor.fan_in if each.computed else 1) for each in operands)
         bits = max((each.bits for each in operands), default=0)
-        result = Sum(waiting + bool(factor.places), computed=True, bits=bits)
+        own = 1 if factor.places else 0  # a sharded factor starts a term of its own
+        result = Sum(waiting + own, computed=True, bits=bits)
         if waiting and factor.terms is not Terms.OTHER:  # that may run in only one type
             # A difference is where a program expects large values to cancel.
             return self._widened(value, result, at_once=op.name == "sub")
@@ -216,21 +201,12 @@ class Count:
         even a few may stay in the value's own."""
         if not is_float(value):
             return result
-        own = jnp.finfo(value.dtype)
-        widest = own.bits if value in self.handed_over else self.widest
-        enough = [
-            bits
-            for bits, most in _MOST_TERMS.items()
-            if own.bits < bits <= widest and result.terms <= most
-        ]
-        if enough and is_small(value):
-            bits = enough[-1]
-        elif not at_once and result.terms <= _FEW_TERMS.get(own.dtype.name, _FEW_TERMS_OTHERWISE):
-            bits = 0
-        elif enough or self.final:
-            bits = enough[0] if enough else widest
-        else:
-            return None
+        widest = jnp.finfo(value.dtype).bits if value in self.handed_over else self.widest
+        bits = bits_for(value, result.terms, widest, at_once)
+        if bits is None:
+            if not self.final:
+                return None
+            bits = widest
         return result._replace(bits=max(result.bits, bits))
 
     def _region(self, region: Op) -> None:

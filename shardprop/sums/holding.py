@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
 from shardprop.hardware.backend import Backend
 from shardprop.ir.graph import Graph, Op, Value
 from shardprop.strategies.strategy import Strategy
-from shardprop.sums.count import Count, is_float
+from shardprop.sums.count import Count
+from shardprop.sums.widths import is_float
 
 
 class Holding(NamedTuple):
@@ -32,10 +32,3 @@ def holding(graph: Graph, chosen: Mapping[Op, Strategy], backend: Backend) -> Ho
         {v: found.bits for v, found in floats.items() if found.bits > jnp.finfo(v.dtype).bits},
         {v for v, found in floats.items() if found.read and not found.computed},
     )
-
-
-def wider(dtype: Any, bits: int) -> Any:
-    """The real or complex type whose floats have at least so many bits."""
-    if not jnp.issubdtype(dtype, np.inexact) or jnp.finfo(dtype).bits >= bits:
-        return dtype
-    return np.dtype(f"complex{2 * bits}" if dtype.kind == "c" else f"float{bits}")

@@ -10,15 +10,8 @@ from shardprop.ir.graph import Graph, Op, Role
 from shardprop.rules.vocabulary import Factor, Terms
 from shardprop.strategies.strategy import StrategySpace
 from shardprop.strategies.table import StrategyTable
-from shardprop.sums.count import (
-    Count,
-    Factors,
-    is_float,
-    is_small,
-    leading_to,
-    partial_operands,
-    pinned_partial,
-)
+from shardprop.sums.count import Count, Factors, leading_to, partial_operands, pinned_partial
+from shardprop.sums.widths import is_float, is_small
 
 
 def refused_factors(

@@ -15,7 +15,7 @@ from shardprop.ir.graph import Graph, Op, Role, Value
 from shardprop.passes.simplify import simplify
 from shardprop.sharding.layout import Layout, is_plain
 from shardprop.sharding.mesh import same_devices, with_auto_axes
-from shardprop.strategies.classes import Dim, DimClasses
+from shardprop.strategies.classes import Dim, dim_classes
 from shardprop.strategies.propagate import Allowed, propagate
 from shardprop.strategies.strategy import Strategy
 from shardprop.strategies.table import StrategyTable, strategy_table
@@ -89,7 +89,7 @@ def _infer(
 
 def _runs_locally(graph: Graph, table: StrategyTable) -> Allowed:
     """A dimension that any reader must have unsharded stays unsharded wherever it is carried to."""
-    classes, blocked = DimClasses(graph, table), set[Dim]()
+    classes, blocked = dim_classes(graph, table), set[Dim]()
     for op in graph.nodes:
         factors = table[op].rule.factors.values()
         local = {

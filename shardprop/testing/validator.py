@@ -34,7 +34,8 @@ from shardprop.sharding.mesh import AnyMesh, cpu_mesh, with_auto_axes
 from shardprop.strategies.decisions import Decisions
 from shardprop.strategies.strategy import Strategy, StrategySpace
 from shardprop.strategies.table import strategy_table
-from shardprop.sums.count import is_float, partial_operands
+from shardprop.sums.count import partial_operands
+from shardprop.sums.widths import is_float
 from shardprop.testing.matches import assert_matches
 from shardprop.units import short_dtype
 
