@@ -132,6 +132,7 @@ def trace_call(
     """`args` are the call's dynamic arguments."""
     name = getattr(fn, "__name__", None) or getattr(getattr(fn, "func", fn), "__name__", "function")
     names = signature.names(form)
+    in_tree: Any
     leaves, in_tree = jax.tree.flatten(tuple(args), is_tensor)
     types = [type_of(leaf) for leaf in leaves]
     paths = [path for root, arg in zip(names, args) for path in leaf_paths(arg, root)]

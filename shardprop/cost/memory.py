@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardprop.cost.fusion import Fusion, fusion_of, reduces_in_place, work_of
-from shardprop.ir.graph import Op, Use
+from shardprop.ir.graph import Op
 from shardprop.rules.vocabulary import Work
 from shardprop.schedule.program import (
     Barrier,
@@ -48,13 +48,13 @@ class Buffer:
 @dataclass(frozen=True)
 class Memory:
     """Attributes:
-    spans: for each operand, the first and last moment at which its reader needs it.
+    spans: the first and last moment of each operation. Only those of a region differ.
     ops: the operation at each moment.
     profile: the bytes held at each moment.
     """
 
     buffers: Sequence[Buffer]
-    spans: dict[Use, tuple[int, int]]
+    spans: dict[Op, tuple[int, int]]
     ops: Sequence[Op | None]
     profile: np.ndarray
 
@@ -109,7 +109,7 @@ class _Liveness:
         self.now = 0
         self.ops: list[Op | None] = [None]
         self.buffers: list[Buffer] = []
-        self.spans: dict[Use, tuple[int, int]] = {}
+        self.spans: dict[Op, tuple[int, int]] = {}
         # What must be alive for a value to be read: its own buffer, or those it is fused from.
         self._sources: dict[ShardedValue, Sequence[Buffer]] = {}
         self._in_flight: dict[Start, list[Buffer]] = {}
@@ -154,8 +154,7 @@ class _Liveness:
         else:
             self._kernel(instruction, sources, fusion)
         if not instruction.auxiliary:
-            for use in instruction.op.operands():
-                self.spans[use] = start, self.now
+            self.spans[instruction.op] = start, self.now
 
     def _kernel(self, kernel: Instruction, sources: list[Buffer], fusion: Fusion) -> list[Buffer]:
         """Store an instruction's results. Returns the buffers that it reads and leaves intact."""

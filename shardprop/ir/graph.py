@@ -221,6 +221,11 @@ class Graph:
         return uses
 
     @cached_property
+    def operands(self) -> dict[Op, Sequence[Use]]:
+        """Those of each operation and region in any block, made once for the many schedules."""
+        return {op: op.operands() for block in self.body.blocks() for op in block.ops}
+
+    @cached_property
     def holders(self) -> dict[Value, Op]:
         """For each value with several readers, a port that chooses how it is kept for them. A
         reshard to that layout is then made, and paid for, once."""

@@ -1,1 +1,1 @@
-"""Rewrites of a whole graph. Each returns a new graph, and leaves its argument as it was."""
+"""Rewrites of a whole graph. Each leaves its argument as it was."""

@@ -45,6 +45,8 @@ def is_weight(value: Value) -> bool:
 
 def hoist_casts(graph: Graph) -> Graph:
     """Inner blocks go first, so a cast leaves a checkpoint, and then the scan around that."""
+    if not any(is_narrowing_cast(op) for op in graph.body.walk()):
+        return graph
     return edit_blocks(graph, _hoist_into)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardprop.ir.graph import Block, Graph, Op, Use, Value
-from shardprop.passes.casts import is_narrowing_cast
 from shardprop.resharding.resharder import Resharder
 from shardprop.schedule.casts import sink_casts
 from shardprop.schedule.combining import launch_collectives
@@ -53,7 +52,7 @@ class _Scheduler:
     def program(self, block: Block) -> Program:
         params = [self._produce(value) for value in block.params]
         for op in block.ops:
-            inputs = self._operands(op.operands())
+            inputs = self._operands(self.graph.operands[op])
             outputs = [self._produce(value) for value in op.outputs]
             if op.ports:
                 self.instructions.append(self._region(op, inputs, outputs))
@@ -115,14 +114,14 @@ class _Scheduler:
 
     def _operands(self, uses: Sequence[Use]) -> list[ShardedValue]:
         """Each use's value in the layout that it wants, resharded first if need be."""
-        operands = []
+        operands, strategies = [], self.decisions.strategies
         for use in uses:
             value = use.op.inputs[use.index]
             if value not in self.versions:  # a constant
                 self._produce(value)
             kept = self._kept(value, use.op)
-            at_hand = self.versions[value].get(self.decisions.layout(use))
-            operands.append(at_hand or self._reshard(kept, use, use.op))
+            wanted = strategies[use.op].layouts[use.index]
+            operands.append(self.versions[value].get(wanted) or self._reshard(kept, use, use.op))
         if self.decisions.repeated:
             for index, use in enumerate(uses):
                 if use in self.decisions.repeated:
@@ -138,8 +137,8 @@ class _Scheduler:
         holder = self.graph.holders.get(value)
         if holder is None:
             return made
-        use = Use(holder, 0)
-        return versions.get(self.decisions.layout(use)) or self._reshard(made, use, reader)
+        kept = versions.get(self.decisions.strategies[holder].layouts[0])
+        return kept or self._reshard(made, Use(holder, 0), reader)
 
     def _reshard(self, x: ShardedValue, use: Use, reader: Op, reuse: bool = True) -> ShardedValue:
         """To the layout that `use` wants, skipping the steps that another reader has taken."""
@@ -187,7 +186,7 @@ def _without_unused(
     """A holder's layout may serve no reader, and a cast may have been sunk into all of its."""
     needed, kept = set(results), []
     for each in reversed(instructions):
-        optional = isinstance(each, Reshard) or is_narrowing_cast(each.op)
+        optional = isinstance(each, Reshard) or each.op.name == "convert_element_type"
         if not optional or each.outputs[0] in needed:
             needed.update(each.inputs)
             kept.append(each)

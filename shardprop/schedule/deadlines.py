@@ -32,7 +32,7 @@ _SUMMARY_BYTES = 1 << 20
 
 def scatter_early(instructions: Sequence[Instruction]) -> list[Instruction]:
     """Put each reduce-scatter right after its operand's maker, if nothing else reads that."""
-    readers = Counter(x for each in instructions for x in each.inputs)
+    readers = Counter([x for each in instructions for x in each.inputs])
     made_at: dict[ShardedValue, int] = {}
     places: dict[Instruction, int] = {}
     for index, each in enumerate(instructions):
@@ -125,7 +125,7 @@ def _first_needs(instructions: Sequence[Instruction]) -> dict[Instruction, int]:
         if each.outside or each.has_effects or each.bodies or _is_product(each):
             needed_at[each] = index
         else:
-            needed_at[each] = min([region_end, *(values.get(x, end) for x in each.outputs)])
+            needed_at[each] = min([region_end] + [values.get(x, end) for x in each.outputs])
         for x in each.inputs:
             values[x] = min(values.get(x, end), needed_at[each])
     return needed_at

@@ -55,6 +55,7 @@ class CostTables:
         self.shares = USUAL_SHARES
         self._candidates: dict[object, Candidates] = {}
         self._columns: dict[object, Column] = {}
+        self._worthwhile: dict[Strategy, bool] = {}
         self._seconds: dict[Strategy, float] = {}
         self._tables: dict[tuple[Column, Column], np.ndarray] = {}
         self._masks: dict[tuple[Column, Column], np.ndarray] = {}
@@ -137,14 +138,19 @@ class CostTables:
 
     def _is_worthwhile(self, strategy: Strategy) -> bool:
         """Whether each factor is, somewhere, less than half padding."""
+        if strategy not in self._worthwhile:
+            self._worthwhile[strategy] = not self._is_mostly_padding(strategy)
+        return self._worthwhile[strategy]
+
+    def _is_mostly_padding(self, strategy: Strategy) -> bool:
         space, parts = strategy.space, dict[int, int]()
         for factor, _, axis in strategy.claims:
             parts[factor] = parts.get(factor, 1) * space.sizes[axis]
         for factor, count in parts.items():
             sizes = [space.shapes[tensor][dim] for tensor, dim, _ in space.factors[factor].places]
             if sizes and 2 * max(sizes) <= count and max(sizes) not in self.thin:
-                return False
-        return True
+                return True
+        return False
 
 
 def _claims_around(

@@ -191,10 +191,13 @@ class Search:
             return _better(fitting, proposal) if proposal.peak <= limit else fitting
 
         self._charge(FREE)
+        seen = set()
         for richer in self.fastest, over:
             for change in self.problem.savings(fitting.state, richer.state)[:_MOST_FILLS]:
                 state = [change.get(index, old) for index, old in enumerate(fitting.state)]
-                fitting = tried(state, prices)
+                if tuple(state) not in seen:
+                    seen.add(tuple(state))
+                    fitting = tried(state, prices)
         if fitting.evaluation.decisions.repeated:
             return tried(fitting.state, FREE)
         return fitting

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from shardprop.hardware.cluster import Cluster
 from shardprop.ir.graph import Graph, Op, Role, Use, Value
 from shardprop.passes.casts import WEIGHT_PORTS, is_weight
-from shardprop.strategies.decisions import Decisions, source_of
+from shardprop.strategies.decisions import Decisions
 
 # Seconds for each byte: of a result as it is made, or of an operand if it has to be resharded.
 BytePrices = Mapping[Use, float]
@@ -52,7 +52,8 @@ def penalty_seconds(graph: Graph, prices: BytePrices, decisions: Decisions) -> f
     charges = []
     for use, price in prices.items():
         if use.index < len(use.op.inputs):
-            source = use.value.producer if use.op.role is Role.KEPT else source_of(graph, use.value)
+            holder = graph.holders.get(use.value)
+            source = Use(holder, 1) if holder and holder is not use.op else use.value.producer
             if source is None or decisions.layout(source) == decisions.layout(use):
                 continue
         charges.append(price * decisions.bytes(use))

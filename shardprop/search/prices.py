@@ -19,7 +19,7 @@ from shardprop.cost.memory import Memory
 from shardprop.ir.graph import Graph, Op, Use, Value
 from shardprop.resharding.resharder import Resharder
 from shardprop.sharding.layout import Layout
-from shardprop.strategies.decisions import Decisions, source_of
+from shardprop.strategies.decisions import Decisions
 
 
 class MemoryPrices(NamedTuple):
@@ -57,16 +57,17 @@ def raised(
             charge(buffer.contents.owner, buffer.first, buffer.last)
     # An operand is charged whether or not it is resharded now, or the next solve would only trade
     # one reshard for another.
-    for value, uses in graph.uses.items():
-        spans = {use: memory.spans[use] for use in uses if use in memory.spans}
-        for use, span in spans.items():
-            charge(use, *span)
-        if spans and (holder := graph.holders.get(value)):
-            firsts, lasts = zip(*spans.values())
-            charge(Use(holder, 0), min(firsts), max(lasts))
-    for op, share in zip(memory.ops, shares.tolist()):
-        if share and op in graph.position:
-            at_nodes[graph.position[op]] += share
+    read_during: dict[Value, tuple[int, int]] = {}  # for values with a holder
+    for op, (first, last) in memory.spans.items():
+        for use in graph.operands.get(op, ()):
+            charge(use, first, last)
+            if (value := use.op.inputs[use.index]) in graph.holders:
+                read_during[value] = read_during.get(value, (first, last))[0], last
+    for value, span in read_during.items():
+        charge(Use(graph.holders[value], 0), *span)
+    for node, share in zip(memory.ops, shares.tolist()):
+        if share and node in graph.position:
+            at_nodes[graph.position[node]] += share
     return MemoryPrices(of_tensors, at_nodes)
 
 
@@ -82,28 +83,32 @@ def repeated_reshards(
     def total_until(op: Op) -> float:
         return totals[bisect.bisect(priced, graph.position[op])]
 
-    def is_worth_repeating(use: Use, earlier: Op) -> bool:
-        value = use.value
-        source = source_of(graph, value)
-        if source is None or decisions.bytes(use) <= decisions.bytes(source):
-            return False
-        layouts = decisions.layout(source), decisions.layout(use)
-        again = resharder.seconds(value.shape, value.itemsize, *layouts) * value.trips
-        return (total_until(use.op) - total_until(earlier)) * decisions.bytes(use) > again
-
     repeated = []
-    latest_reader: dict[tuple[Value, Layout], Op] = {}
-    for block in graph.body.blocks():
-        for op in block.ops:
-            if len(op.inputs) == 1 and op.inputs[0] not in graph.holders:
+    for value, holder in graph.holders.items():
+        kept = Use(holder, 0)
+        readers: dict[Layout, list[Op]] = defaultdict(list)  # so far, in each layout
+        for use in graph.uses[value]:
+            if decisions.bytes(use) <= decisions.bytes(kept) or not _is_operand(graph, use):
                 continue
-            reads = {use: (use.value, decisions.layout(use)) for use in op.operands()}
-            # A repeat is fenced with another operand, so it needs one.
-            if sum(1 for value in op.inputs if value.producer) > 1:
-                repeated += [
-                    use
-                    for use, read in reads.items()
-                    if read in latest_reader and is_worth_repeating(use, latest_reader[read])
-                ]
-            latest_reader |= {read: use.op for use, read in reads.items()}
+            layout = decisions.layout(use)
+            earlier = next((op for op in reversed(readers[layout]) if op is not use.op), None)
+            readers[layout].append(use.op)
+            if earlier and _can_be_fenced(graph, use):
+                holding = (total_until(use.op) - total_until(earlier)) * decisions.bytes(use)
+                again = resharder.seconds(
+                    value.shape, value.itemsize, decisions.layout(kept), layout
+                )
+                if holding > again * value.trips:
+                    repeated.append(use)
     return frozenset(repeated)
+
+
+def _is_operand(graph: Graph, use: Use) -> bool:
+    """Of an operation or a region, and not a block's result."""
+    return use in graph.operands.get(graph.regions.get(use.op, use.op), ())
+
+
+def _can_be_fenced(graph: Graph, use: Use) -> bool:
+    """A repeat waits for another of its reader's operands, so there must be one."""
+    reader = graph.regions.get(use.op, use.op)
+    return len([value for value in reader.inputs if value.producer]) > 1

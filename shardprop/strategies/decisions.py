@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from shardprop.ir.graph import Graph, Op, Use, Value
+from shardprop.ir.graph import Op, Use
 from shardprop.sharding.layout import Layout
 from shardprop.strategies.strategy import Strategy
 
@@ -33,9 +33,3 @@ class Decisions:
     def bytes(self, use: Use) -> int:
         """Of one device's shard in that layout."""
         return self.strategies[use.op].bytes[use.index]
-
-
-def source_of(graph: Graph, value: Value) -> Use | None:
-    """What readers reshard a value from: its holder, or else its producer if it has one."""
-    holder = graph.holders.get(value)
-    return Use(holder, 1) if holder else value.producer

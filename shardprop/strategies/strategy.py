@@ -133,6 +133,7 @@ class StrategySpace:
     base: tuple[Layout, ...]
     axes: Sequence[str]
     _made: dict[Claims, Strategy | None] = field(default_factory=dict)
+    _known_cuts: dict[tuple[int, Claims], Cuts | None] = field(default_factory=dict)
 
     @cached_property
     def unsharded(self) -> Strategy:
@@ -205,13 +206,16 @@ class StrategySpace:
                 partial[tensor].append(axis)
         dims = [list(layout.dims) for layout in self.base]
         for (tensor, dim), here in in_dims.items():
-            cuts = self._cuts(self.shapes[tensor][dim], here)
+            key = self.shapes[tensor][dim], tuple(here)
+            if key not in self._known_cuts:
+                self._known_cuts[key] = self._cuts(*key)
+            cuts = self._known_cuts[key]
             if cuts is None:
                 return None
             dims[tensor][dim] = cuts
         return tuple([Layout(tuple(d), tuple(sorted(p))) for d, p in zip(dims, partial)])
 
-    def _cuts(self, size: int, claims: list[Claim]) -> Cuts | None:
+    def _cuts(self, size: int, claims: Claims) -> Cuts | None:
         """A dimension's cuts, or None if no layout says what its claims ask.
 
         A claim's runs count over the whole dimension, but a cut's count within the shard that
