@@ -26,7 +26,7 @@ bench-h100:
 	.venv-cuda/bin/python -m benchmarks --only h100 --out build/bench-h100
 
 docs: $(VENV)/.dev
-	$(BIN)/python -m shardprop.rules.table > docs/primitives.md
+	$(BIN)/python docs/primitives.py > docs/primitives.md
 
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

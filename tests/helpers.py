@@ -60,6 +60,22 @@ def kinds(plan):
 
 
 @contextlib.contextmanager
+def searches():
+    """Collects each search that is made."""
+    made, search = [], planner.Search
+    with mock.patch.object(planner, "Search", lambda *args: made.append(search(*args)) or made[-1]):
+        yield made
+
+
+def solved(fn, *args, **options):
+    """The planner's own result, with its graph and its program."""
+    made, plan = [], planner.plan
+    with mock.patch.object(planner, "plan", lambda *args: made.append(plan(*args)) or made[-1]):
+        sp.jit(lambda *xs: fn(*xs), **options).plan(*args)
+    return made[0]
+
+
+@contextlib.contextmanager
 def counting(name):
     """Counts solver runs, and XLA's compilations of functions whose name holds `name`."""
     counts, search = collections.Counter(plans=0, compilations=0), planner.Search

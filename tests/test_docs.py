@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from shardprop.rules.table import table
+from docs.primitives import table
 from tests.helpers import ROOT, python
 
 PAGES = {

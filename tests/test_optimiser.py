@@ -17,7 +17,7 @@ from benchmarks.workloads import models
 from shardprop import planner
 from shardprop.search import descent, eliminate, formulate
 from shardprop.search.candidates import Neighbourhood
-from tests.helpers import kinds, python, struct
+from tests.helpers import kinds, python, searches, struct
 
 
 def integer_optimum(tables, scopes):
@@ -93,9 +93,8 @@ SMALL_GRAPHS = {
 @pytest.mark.parametrize("sweeping", [False, True])
 def test_within_a_percent_of_the_optimum_over_all_axes(name, sweeping):
     fn, shapes, pins = SMALL_GRAPHS[name]
-    made, original = [], planner.Search
     with (
-        mock.patch.object(planner, "Search", lambda *args: made.append(original(*args)) or made[0]),
+        searches() as made,
         mock.patch.object(descent, "_MOST_JOINT_WORK", 0 if sweeping else descent._MOST_JOINT_WORK),
     ):
         mesh = AbstractMesh((4, 2), ("x", "y"))

@@ -82,6 +82,21 @@ def test_repeated_moves_are_replayed(tmp_path):
     sp.testing.assert_matches(replayed(*args), gradient(*args))
 
 
+def test_unrolling_is_replayed_and_factors_are_stored_by_label(tmp_path):
+    def fn(u, w):
+        return jax.lax.scan(lambda u, _: (jnp.roll(u, 1, 0) @ w, None), u, length=6)[0]
+
+    args, path = (struct(256, 4), struct(4, 4)), tmp_path / "plan.json"
+    options = {"mesh": sp.cpu_mesh(x=8), "in_shardings": (P("x"), P()), "hardware": SHARDS_EAGERLY}
+    solved = sp.jit(fn, **options)
+    solved.plan(*args).save(path)
+    stored = json.loads(path.read_text())
+    (product,) = (op for op in stored["operations"] if op["name"] == "dot_general")
+    assert (stored["unroll"], product["claims"]) == ([2], [["0.0", 1, "x"]])
+    replayed = sp.jit(fn, **options, plan=path)
+    assert replayed.lower(*args).as_text() == solved.lower(*args).as_text()
+
+
 def edited_step(tmp_path, old="", new=""):
     """The step, from another folder and other lines."""
     source = "\n" * 50 + inspect.getsource(step).replace(old, new)
@@ -168,10 +183,17 @@ def test_a_failed_save_leaves_the_old_file(plan, saved):
     assert saved.read_text() == "old" and list(saved.parent.iterdir()) == [saved]
 
 
-def test_a_version_1_file_opens_whole():
-    """Every later release must pass this, with the file unchanged."""
-    old = sp.Plan.load(Path(__file__).with_name("data") / "plan_v1.json")
-    stored = json.loads(Path(__file__).with_name("data").joinpath("plan_v1.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_opens_whole(version, tmp_path):
+    """Every later release must pass this, with the files unchanged."""
+    path = Path(__file__).with_name("data") / f"plan_v{version}.json"
+    old, stored = sp.Plan.load(path), json.loads(path.read_text())
+    assert stored["shardprop_plan"] == version
+    claims = [[claim[1:] for claim in op.get("claims", ())] for op in stored["operations"]]
+    assert [[list(claim[1:]) for claim in op.claims] for op in old.details.operations] == claims
+    old.save(tmp_path / "again.json")
+    again = sp.Plan.load(tmp_path / "again.json")
+    assert again.details == old.details and again.collectives == old.collectives
     assert (old.wire_bytes, old.peak_bytes, old.flops) == (
         stored["wire_bytes"],
         stored["peak_bytes"],
@@ -182,6 +204,10 @@ def test_a_version_1_file_opens_whole():
         and "state/big" in str(old)
         and old.to_html()
     )
+
+
+def test_a_version_1_file_still_pins_the_boundary():
+    old = sp.Plan.load(Path(__file__).with_name("data") / "plan_v1.json")
     replayed = planned(plan=old, in_shardings=None)
     # Release 0.1.0 put some sums off unsafely, so none of its decisions inside may be replayed.
     with pytest.warns(UserWarning, match="planned again"), counting("") as counts:

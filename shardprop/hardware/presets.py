@@ -26,7 +26,7 @@ class Hardware:
         hop_latency: seconds that each further device of a collective adds.
         torus_dims: the dimensions of a torus, or 0 for a switch.
         efficiency: the share of the peak rates that real programs reach.
-        platform: what an `AbstractMesh` is lowered for: "cpu", "cuda" or "tpu".
+        platform: "cpu", "cuda" or "tpu": the back end to plan for, if the mesh has no accelerators.
     """
 
     flops: float

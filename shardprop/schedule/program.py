@@ -3,7 +3,7 @@
 The cost model, the lowering and the report all read the same one, which is why they agree. As
 `printer` shows it, `tanh(x @ w)` with the contracted dimension sharded is:
 
-    program(%0: f32[8,6@x], %1: f32[6@x,4]):
+    program(%0: f32[8,600@x], %1: f32[600@x,4]):
       %2: f32[8,4]{+x} = dot_general %0 %1
       start #0 reduce_scatter over x %2
       %3: f32[8@x,4] = wait #0

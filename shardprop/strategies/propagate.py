@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import Graph, Op, Value
@@ -43,7 +44,10 @@ class _Merge:
     __slots__ = ("allowed", "op", "owners", "seen", "space", "spent", "strategy")
 
     def __init__(self, op: Op, space: StrategySpace, allowed: Allowed) -> None:
-        self.op, self.space, self.allowed, self.strategy = op, space, allowed, space.unsharded
+        self.op = op
+        self.space = space
+        self.allowed = allowed
+        self.strategy = space.unsharded
         self.spent: set[str] = set()
         self.owners: dict[object, int] = {}  # the tensor that first claimed each factor
         self.seen: list[Layout | None] | None = None
@@ -78,7 +82,7 @@ class _Merge:
         return True
 
     def _claim_dim(self, tensor: int, dim: int, cuts: Cuts) -> None:
-        factors = sorted(self.space.at(tensor, dim), key=lambda found: found[1])
+        factors = self.space.at(tensor, dim)
         owner = factors[0][0] if factors else (tensor, dim)
         if self.owners.get(owner, tensor) != tensor:
             return
@@ -137,6 +141,7 @@ class _Merge:
                         self.spent.add(axis)
 
 
+@lru_cache(maxsize=4096)
 def _refine(known: Layout | None, offered: Layout, made_here: bool) -> Layout:
     """Replicated yields to sharded. Only its producer can make a value partial."""
     known = known or Layout.replicated(len(offered.dims))

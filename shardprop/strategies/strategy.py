@@ -12,7 +12,7 @@ tensor's layout follows. For `x[m, k] @ w[k, n]` on the axes `a` and `b`:
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
@@ -160,12 +160,17 @@ class StrategySpace:
         found = self.get(in_order(tuple(claims)))
         return found if found and found.layouts[0] == layout else None
 
-    def at(self, tensor: int, dim: int) -> Iterator[tuple[int, int]]:
-        """The factors in a dimension, each with the runs of its place there."""
+    def at(self, tensor: int, dim: int) -> list[tuple[int, int]]:
+        """The factors in a dimension, each with the runs of its place there, fewest first."""
+        return self._by_dim.get((tensor, dim), [])
+
+    @cached_property
+    def _by_dim(self) -> dict[tuple[int, int], list[tuple[int, int]]]:
+        found: dict[tuple[int, int], list[tuple[int, int]]] = {}
         for index, factor in enumerate(self.factors):
-            for place in factor.places:
-                if place.tensor == tensor and place.dim == dim:
-                    yield index, place.runs
+            for tensor, dim, runs in factor.places:
+                found.setdefault((tensor, dim), []).append((index, runs))
+        return {place: sorted(each, key=lambda pair: pair[1]) for place, each in found.items()}
 
     @cached_property
     def names(self) -> list[str]:

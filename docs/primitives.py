@@ -1,4 +1,4 @@
-"""Prints the manual's table of primitives, from the rules themselves."""
+"""Prints primitives.md, from the rules themselves."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def table() -> str:
     families: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, maker in RULES.items():
         package, _, family = maker.__module__.rpartition(".")
-        if package == __package__ and maker.__doc__:
+        if package == "shardprop.rules" and maker.__doc__:
             families[family][" ".join(maker.__doc__.split())].append(name)
     lines = [_INTRODUCTION]
     for family, rules in sorted(families.items()):

@@ -1,0 +1,85 @@
+"""There is one cost model: the solver's objective follows `evaluate`, and so does the report."""
+
+from unittest import mock
+
+import jax.numpy as jnp
+import pytest
+from jax import P, lax
+from jax.sharding import AbstractMesh
+
+import shardprop as sp
+from benchmarks import steps
+from benchmarks.workloads import scale
+from benchmarks.workloads.case import CASES
+from shardprop.search import fit
+from tests.helpers import searches, solved, struct
+
+MESH = AbstractMesh((8,), ("x",))
+SMALL = [name for suite in steps.SUITES for name in steps.names(suite)]
+
+
+def search_for(case, hardware):
+    mesh = AbstractMesh(tuple(case.mesh.values()), tuple(case.mesh))
+    with searches() as made:
+        sp.jit(case.fn, mesh=mesh, hardware=hardware, **case.jit_options(mesh)).plan(*case.args)
+    return made[0]
+
+
+def assert_objective_is_close(search, share):
+    search.problem.charge()  # time alone, with no price on memory
+    objective, evaluation = search.problem.cost(search.fastest.state), search.fastest.evaluation
+    tie_breaks = 0.1 * search.resharder.cluster.hardware.latency
+    assert objective == pytest.approx(evaluation.seconds, rel=share, abs=tie_breaks)
+
+
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("hardware", ["h100", "cpu"])
+def test_the_solvers_objective_is_close_to_evaluate(name, hardware):
+    """On GPUs these programs take microseconds, most of which are launches."""
+    assert_objective_is_close(search_for(CASES[name](), hardware), 0.12)
+
+
+def test_it_is_closer_at_real_size():
+    assert_objective_is_close(search_for(scale.llama_8b_on_64(), "h100"), 0.02)
+
+
+def test_solving_again_with_the_launches_that_were_found_gives_a_faster_plan():
+    def seconds():
+        return search_for(CASES["scan_fsdp_tp_grad"](), "h100").fastest.evaluation.seconds
+
+    corrected = seconds()
+    with mock.patch.object(fit, "_MOST_CORRECTIONS", 0):
+        assert corrected < 0.8 * seconds()
+
+
+def launches(fn, hardware):
+    args = [struct(1 << 20, 4)] * 3
+    plan = sp.jit(fn, mesh=MESH, hardware=hardware, in_shardings=P("x")).plan(*args)
+    assert [each.kind for each in plan.collectives] == ["all_reduce"] * 3
+    return plan.communication_seconds / plan.hardware.latency
+
+
+@pytest.mark.parametrize("hardware", ["h100", "cpu"])
+def test_independent_collectives_share_a_launch_and_dependent_ones_do_not(hardware):
+    apart = lambda a, b, c: (a.sum(0), b.sum(0), c.sum(0))  # noqa: E731
+    chained = lambda a, b, c: jnp.sin(c + jnp.sin(b + a.sum(0)).sum(0)).sum(0)  # noqa: E731
+    assert launches(apart, hardware) == pytest.approx(1, rel=0.05)
+    assert launches(chained, hardware) == pytest.approx(3, rel=0.05)
+
+
+def test_plans_are_compared_by_expected_trips_and_reported_by_known_ones():
+    def centre(x):
+        return jnp.sin(x - x.mean(0))
+
+    def seconds(fn):
+        options = {"mesh": MESH, "hardware": "h100", "in_shardings": (P("x"), P())}
+        args = struct(1 << 20, 64), struct(dtype="int32")
+        reported = sp.jit(lambda *xs: fn(*xs), **options).plan(*args).seconds
+        return reported, solved(fn, *args, **options).evaluation.seconds
+
+    once, compared = seconds(lambda x, n: centre(x))
+    assert compared == pytest.approx(once)
+    loop = seconds(lambda x, n: lax.fori_loop(0, n, lambda _, x: centre(x), x))
+    assert loop == pytest.approx((once, 10 * once), rel=0.01)
+    branch = seconds(lambda x, n: lax.cond(n > 0, centre, lambda x: x, x))
+    assert branch == pytest.approx((once, once / 2), rel=0.01)
