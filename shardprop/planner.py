@@ -33,7 +33,7 @@ from shardprop.schedule.printer import show
 from shardprop.search.fit import Search
 from shardprop.sharding.layout import Pin
 from shardprop.sharding.mesh import AnyMesh, layout_on, with_auto_axes
-from shardprop.strategies.table import strategy_table
+from shardprop.strategies.table import StrategyTable, strategy_table
 from shardprop.units import show_bytes
 
 MOST_NODES = 1_000_000  # the stated limit
@@ -118,7 +118,7 @@ def plan(request: Request, tighter: float = 1.0) -> Planned:
     if request.saved:
         request = _checked_against(request.saved, request, cluster)
     captured = _captured(request)
-    with _collector_paused(), _progress(request.name) as tick:
+    with _collector_paused():
         _check_size(request, len(compat.open_jaxpr(request.closed)[0].eqns))
         graph = build_graph(
             request.closed, cluster.sizes, cluster.backend, request.boundary, captured
@@ -126,21 +126,13 @@ def plan(request: Request, tighter: float = 1.0) -> Planned:
         graph = simplify(graph)
         _check_size(request, len(graph.nodes))
         table = strategy_table(graph.nodes, cluster.sizes, cluster.backend)
-        resharder = Resharder(cluster)
-
-        needed = None  # the least limit that works, if the one given does not
         if request.saved:
-            evaluation = evaluate(
-                graph, replay(request.saved, graph, table), resharder, request.donated
-            )
-            if request.limit is not None and evaluation.peak > request.limit:
-                needed = float(evaluation.peak)
+            decisions = replay(request.saved, graph, table)
+            evaluation = evaluate(graph, decisions, Resharder(cluster), request.donated)
+            over = request.limit is not None and evaluation.peak > request.limit
+            needed = float(evaluation.peak) if over else None
         else:
-            search = Search(graph, table, resharder, request.donated, request.spend, tick)
-            budget = None if request.limit is None else request.limit * MARGIN * tighter
-            evaluation = search.run(budget)
-            if budget is not None and evaluation.peak > budget:
-                needed = search.least_limit(evaluation) / MARGIN / tighter
+            evaluation, needed = _search(request, graph, table, cluster, MARGIN * tighter)
 
     planned = Planned(request, cluster, graph, list(captured), evaluation)
     if needed is not None:
@@ -149,6 +141,19 @@ def plan(request: Request, tighter: float = 1.0) -> Planned:
     if logging.vlog_is_on(2):
         logging.vlog(2, "%s", show(evaluation.program))
     return planned
+
+
+def _search(
+    request: Request, graph: Graph, table: StrategyTable, cluster: Cluster, share: float
+) -> tuple[Evaluation, float | None]:
+    """The best plan in this `share` of the limit. If none fits, the leanest, and a limit for it."""
+    budget = None if request.limit is None else request.limit * share
+    with _progress(request.name) as tick:
+        search = Search(graph, table, Resharder(cluster), request.donated, request.spend, tick)
+        evaluation = search.run(budget)
+        if budget is None or evaluation.peak <= budget:
+            return evaluation, None
+        return evaluation, search.least_limit(evaluation) / share
 
 
 def _checked_against(saved: PlanData, request: Request, cluster: Cluster) -> Request:

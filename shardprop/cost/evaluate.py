@@ -8,6 +8,7 @@ from functools import cached_property
 
 from shardprop.cost.memory import Memory, memory_of
 from shardprop.cost.timeline import Timeline, timeline_of
+from shardprop.hardware.cluster import Cluster
 from shardprop.ir.graph import Graph
 from shardprop.resharding.resharder import Resharder
 from shardprop.schedule.build import schedule
@@ -20,12 +21,12 @@ class Evaluation:
     decisions: Decisions
     program: Program
     memory: Memory
-    resharder: Resharder
+    cluster: Cluster
 
     @cached_property
     def timeline(self) -> Timeline:
         """Not needed of a plan that is only too large."""
-        return timeline_of(self.program, self.resharder)
+        return timeline_of(self.program, self.cluster)
 
     @property
     def seconds(self) -> float:
@@ -43,4 +44,6 @@ def evaluate(
     program that is lowered, so it sees what the solver's tables cannot: shared launches, halos
     that are sent once, and terms that wait in a wider type."""
     program = schedule(graph, decisions, resharder)
-    return Evaluation(decisions, program, memory_of(program, donated, resharder.sizes), resharder)
+    return Evaluation(
+        decisions, program, memory_of(program, donated, resharder.sizes), resharder.cluster
+    )

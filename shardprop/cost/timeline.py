@@ -8,7 +8,6 @@ from typing import NamedTuple
 from shardprop.hardware.backend import is_narrow_float
 from shardprop.hardware.cluster import Cluster, Send
 from shardprop.ir.graph import expected_trips
-from shardprop.resharding.resharder import Resharder
 from shardprop.schedule.program import Compute, Cond, Instruction, Program, Reshard, Start, While
 
 
@@ -71,19 +70,19 @@ class Timeline:
         self.expected_seconds += body.expected_seconds * expected
 
 
-def timeline_of(program: Program, resharder: Resharder) -> Timeline:
+def timeline_of(program: Program, cluster: Cluster) -> Timeline:
     timeline = Timeline()
     halos: set[object] = set()
     for each in program.instructions:
         if isinstance(each, Compute):
-            _add_compute(timeline, each, resharder.cluster, halos)
+            _add_compute(timeline, each, cluster, halos)
         elif isinstance(each, Reshard):
-            _add_reshard(timeline, each, resharder, shared=False)
+            _add_reshard(timeline, each, cluster, shared=False)
         elif isinstance(each, Start):
             for index, reshard in enumerate(each.reshards):
-                _add_reshard(timeline, reshard, resharder, shared=each.merged or index > 0)
+                _add_reshard(timeline, reshard, cluster, shared=each.merged or index > 0)
         elif each.bodies:
-            _add_region(timeline, each, resharder)
+            _add_region(timeline, each, cluster)
     return timeline
 
 
@@ -106,10 +105,9 @@ def _add_compute(
         timeline.add_send(compute, send, cluster)
 
 
-def _add_reshard(timeline: Timeline, reshard: Reshard, resharder: Resharder, shared: bool) -> None:
+def _add_reshard(timeline: Timeline, reshard: Reshard, cluster: Cluster, shared: bool) -> None:
     step, (operand,), (result,) = reshard.step, reshard.inputs, reshard.outputs
-    cluster = resharder.cluster
-    timeline.add_work(resharder.copy_seconds(step, result.bytes))
+    timeline.add_work(step.copy_seconds(result.bytes, cluster))
     itemsize = operand.itemsize
     adds_floats = step.adds and not operand.read
     if (
@@ -122,9 +120,8 @@ def _add_reshard(timeline: Timeline, reshard: Reshard, resharder: Resharder, sha
         timeline.add_send(reshard, send, cluster, shared)
 
 
-def _add_region(timeline: Timeline, region: Instruction, resharder: Resharder) -> None:
-    cluster = resharder.cluster
-    bodies = [timeline_of(body, resharder) for body in region.bodies]
+def _add_region(timeline: Timeline, region: Instruction, cluster: Cluster) -> None:
+    bodies = [timeline_of(body, cluster) for body in region.bodies]
     if isinstance(region, While) and region.lockstep:
         agreement = Send.ring("all_reduce", region.lockstep, 1, cluster.sizes)
         bodies[0].add_send(region, agreement, cluster)

@@ -68,6 +68,16 @@ class Step(NamedTuple):
         across = itemsize * math.prod(n for d, n in enumerate(local) if d not in rounds.dims)
         return [Send("permute", self.axes, across * math.prod(r.size)) for r in rounds.remote()]
 
+    def copy_seconds(self, result_bytes: float, cluster: Cluster) -> float:
+        """The time that it takes on the device itself, beside what it sends."""
+        seconds = cluster.hardware.compute_seconds(0, result_bytes)
+        if self.kind in ("slice", "mask", "permute"):
+            return _FUSED_COPY * seconds
+        if self.kind == "all_gather" and cluster.backend.slow_block_transposes:
+            gathered = [old for old, new in zip(self.source.dims, self.target.dims) if old != new]
+            return seconds if len(gathered) > 1 else 0.0
+        return 0.0
+
     def slices(self, shape: Shape, itemsize: float, sizes: Sizes) -> int:
         """A large stack is gathered a layer at a time. At once, XLA would hold it twice, because
         it gathers along the first dimension and then transposes."""
@@ -199,19 +209,9 @@ class Resharder:
                 totals = fixed + rest.fixed, per_byte + rest.per_byte, max(held, rest.peak)
                 yield step, _Cost(*totals, launch + rest.launches)
 
-    def copy_seconds(self, step: Step, result_bytes: float) -> float:
-        """The time that a step takes on the device itself, beside what it sends."""
-        seconds = self.cluster.hardware.compute_seconds(0, result_bytes)
-        if step.kind in ("slice", "mask", "permute"):
-            return _FUSED_COPY * seconds
-        if step.kind == "all_gather" and self.cluster.backend.slow_block_transposes:
-            gathered = [old for old, new in zip(step.source.dims, step.target.dims) if old != new]
-            return seconds if len(gathered) > 1 else 0.0
-        return 0.0
-
     def _step_cost(self, shape: Shape, step: Step) -> tuple[float, float]:
         """Its fixed seconds, and its seconds for each byte of the unsharded value."""
-        copy = self.copy_seconds(step, self._share(shape, step.target))
+        copy = step.copy_seconds(self._share(shape, step.target), self.cluster)
         if step.kind == "slice":
             return 0.0, copy
         if step.kind == "mask":

@@ -38,7 +38,7 @@ _MOST_SOFT_RISES = 4
 # These bound planning time: each try is one `evaluate`. Three halvings find a price to within 1.4x.
 _HALVINGS = 3
 _MOST_FILLS = 10
-_MOST_CORRECTIONS = 2
+_MOST_CORRECTIONS = 1
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,14 @@ class Search:
             )
             if shares is None:
                 break
+            assumed = self.problem.cost(best.state)
             costs.assume(shares)
-            if solves < _MOST_CORRECTIONS:
-                state = self._descent.from_states([best.state], passes=1)
-                if state != best.state:
-                    best = _better(best, self._judge(state, FREE))
+            # A plan that is cheaper than the solver thought has only gained on the others.
+            if solves == _MOST_CORRECTIONS or self.problem.cost(best.state) < assumed:
+                break
+            state = self._descent.from_states([best.state], passes=1)
+            if state != best.state:
+                best = _better(best, self._judge(state, FREE))
         return best
 
     @cached_property

@@ -3,7 +3,7 @@
 Whether two all-reduces share a launch depends on all that lies between them, which a table on two
 nodes cannot see. Thirty gradients take one launch, and twenty steps of a decoder take twenty. So
 the tables begin with a usual share of a launch for each kind of collective, and if `evaluate` shows
-that to be far off for this program, the solver runs again with the shares that it found.
+that to be far off for this program, they take the shares that it found.
 """
 
 from __future__ import annotations
