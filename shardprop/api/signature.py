@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -40,8 +41,15 @@ class Signature:
         self, numbers: int | Iterable[int] | None, names: str | Iterable[str] | None
     ) -> set[int | str]:
         """If only numbers or only names are given, each stands for the other too."""
-        given = [[each] if isinstance(each, int | str) else each or () for each in (numbers, names)]
-        keys: set[int | str] = {*given[0], *given[1]}
+        given: list[Any] = [
+            [each] if isinstance(each, Integral | str) else each for each in (numbers, names)
+        ]
+        keys: set[int | str] = {
+            key if isinstance(key, str) else int(key)
+            for each in given
+            if each is not None
+            for key in each
+        }
         if numbers is None or names is None:
             keys.update(*(pair for pair in enumerate(self._names) if keys.intersection(pair)))
         return keys

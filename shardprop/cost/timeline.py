@@ -90,9 +90,9 @@ def _add_compute(
     timeline: Timeline, compute: Compute, cluster: Cluster, halos: set[object]
 ) -> None:
     """`halos` are those that the block has sent so far. XLA sends identical ones once."""
-    flops, traffic, sends = compute.strategy.effort
-    timeline.add_work(cluster.hardware.compute_seconds(flops, traffic), flops)
-    for send in sends:
+    effort = compute.strategy.effort
+    timeline.add_work(effort.seconds(cluster.hardware), effort.flops)
+    for send in effort.sends:
         if send.identity:
             operands, *rest = send.identity
             key = *(compute.inputs[index] for index in operands), *rest

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,6 +69,9 @@ class Builder:
         array = np.asarray(contents, dtype)
         return self.context.constant(array, compat.ShapedArray(array.shape, array.dtype))
 
+    def empty(self, aval: Any) -> Value:
+        return self.context.constant(np.zeros(aval.shape, aval.dtype), aval)
+
     def inline(self, closed: Any, operands: Sequence[Value], name: str = "") -> list[Value]:
         """Add a jaxpr's equations, under the scope `name`, and return its results."""
         jaxpr, consts = compat.open_jaxpr(closed)
@@ -90,7 +94,10 @@ class Builder:
         for eqn in jaxpr.eqns:
             self.origin = Origin(eqn, caller, scope)
             inputs, rewrite = values(eqn.invars), rewrites.get(eqn.primitive.name)
-            outputs = rewrite(self, eqn, inputs) if rewrite else self._expand(eqn, inputs)
+            if _makes_nothing(eqn):
+                outputs: Sequence[Value] | None = [self.empty(var.aval) for var in eqn.outvars]
+            else:
+                outputs = rewrite(self, eqn, inputs) if rewrite else self._expand(eqn, inputs)
             if outputs is None:
                 outputs = [self.context.revise(self, value) for value in self.keep(eqn, inputs)]
             env.update(zip(eqn.outvars, outputs))
@@ -112,7 +119,10 @@ class Builder:
     def call(self, fn: Callable[..., Any], *operands: Value) -> list[Value]:
         """Add whatever a JAX function of the operands computes."""
         shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
-        return self.inline(trace(fn, shapes, jax.sharding.get_abstract_mesh())[0], operands)
+        wide = any(value.itemsize >= 8 for value in operands)  # x64 may have been on only inside
+        with jax.enable_x64(True) if wide else contextlib.nullcontext():
+            closed, _ = trace(fn, shapes, jax.sharding.get_abstract_mesh())
+        return self.inline(closed, operands)
 
     def keep(self, eqn: Any, inputs: list[Value], **params: Any) -> list[Value]:
         """Add an equation's own primitive, with any `params` changed."""
@@ -144,3 +154,13 @@ class Builder:
                 return earlier
         self.block.ops.append(op.adopt_outputs())
         return op.outputs
+
+
+def _makes_nothing(eqn: Any) -> bool:
+    """Whether its results are all empty arrays. Running it could only reshard its operands."""
+    for var in eqn.outvars:
+        if not isinstance(var.aval, compat.ShapedArray) or 0 not in var.aval.shape:
+            return False
+        if not isinstance(var.aval.dtype, np.dtype) or var.aval.dtype == jax.dtypes.float0:
+            return False
+    return bool(eqn.outvars) and not eqn.effects

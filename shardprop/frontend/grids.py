@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -94,7 +95,9 @@ class Grid(NamedTuple):
         self, builder: Builder, x: Value, updates: Value, combine: Callable[[Any, Any], Any]
     ) -> list[Value] | None:
         boxes = list(itertools.product(*self.stretches))
-        if len(boxes) > _MOST_STRETCHES + 1:
+        strided = any(stretch.places.step > 1 for box in boxes for stretch in box)
+        keys = jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)  # which JAX cannot pad
+        if len(boxes) > _MOST_STRETCHES + 1 or (strided and keys):
             return None
 
         def write(x: Any, updates: Any) -> Any:

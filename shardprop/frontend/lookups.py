@@ -104,8 +104,10 @@ def _gather(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | No
 
 def _scatter(name: str, builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
     (x, indices, updates), numbers = inputs, eqn.params["dimension_numbers"]
+    if not updates.size:
+        return [x]
     applies = name == "scatter" and eqn.params["update_jaxpr"] is not None
-    plain = updates.size and not applies and (name == "scatter" or x.dtype != bool)
+    plain = not applies and (name == "scatter" or x.dtype != bool)
     if plain and (
         columns := _constant_columns(indices, numbers, numbers.scatter_dims_to_operand_dims)
     ):

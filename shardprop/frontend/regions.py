@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,23 +62,20 @@ def _hoist(builder: Builder, blocks: Sequence[Block], consts: Sequence[Op]) -> l
             if sizes[1] <= sizes[0]:
                 moved |= dict.fromkeys(op.outputs, op)
 
-    def outside(value: Value) -> Value:
-        if value in moved and value not in outer:
-            op = moved[value]
-            inputs, outputs = [*map(outside, op.inputs)], [each.like() for each in op.outputs]
-            outer.update(zip(op.outputs, builder.add(replace(op, inputs=inputs, outputs=outputs))))
-        return outer.get(value, value)
-
     # A view costs nothing inside, and would have to be stored outside.
     body.ops = [
         op for op in body.ops if not op.outputs or op.outputs[0] not in moved or op.name in _VIEWS
     ]
     read = [value for op in body.ops for value in op.inputs] + [use.value for use in body.results]
     needed = [v for v in dict.fromkeys(read) if v in moved and moved[v].name not in _VIEWS]
-    for source, value in [(outside(value), value) for value in needed]:
+    for op in dict.fromkeys(moved.values()):  # those that nothing needs are dropped later
+        inputs = [outer.get(value, value) for value in op.inputs]
+        twin = op.with_tensors(inputs, [each.like() for each in op.outputs])
+        outer.update(zip(op.outputs, builder.add(twin)))
+    for value in needed:
         copies = [*(value.like() for _ in blocks[:-1]), value]
         value.folded = ...
-        ports.append(port([source], copies, builder.origin, Role.CONSTANT))
+        ports.append(port([outer[value]], copies, builder.origin, Role.CONSTANT))
     for index, block in enumerate(blocks):
         block.params[len(consts) : len(consts)] = [each.outputs[index] for each in ports]
     return ports

@@ -24,6 +24,7 @@ class Backend:
         aliases: other names under which `lax.platform_dependent` may list it.
         memory_share: of a device's memory, what JAX takes unless it is told otherwise.
         widest_float: the bits of the widest float that it computes in at a usable speed.
+        float64_slowdown: how many times longer its products take in `float64` than at the peak.
         combines_collectives: it merges independent collectives into one launch by itself.
         delays_reductions: it puts reduce-scatters off, and holds their operands meanwhile.
         slow_block_transposes: a gather along several dimensions ends in a slow pass.
@@ -36,6 +37,7 @@ class Backend:
     aliases: tuple[str, ...] = ()
     memory_share: float = 1.0
     widest_float: int = 64
+    float64_slowdown: float = 15  # an H100's 990 TFLOP/s over its 67; an A100's ratio is 16
     combines_collectives: bool = True
     delays_reductions: bool = True
     slow_block_transposes: bool = False
@@ -43,9 +45,17 @@ class Backend:
     reduces_narrow_floats_wide: bool = False
     alters_narrow_floats: bool = False
 
+    def slowdown(self, dtype: Any) -> float:
+        """Of a product in this type, against the peak rate. A complex one is four real ones."""
+        if dtype is None or not jnp.issubdtype(dtype, np.inexact):
+            return 1
+        real = self.float64_slowdown if jnp.finfo(dtype).bits == 64 else 1
+        return 4 * real if dtype.kind == "c" else real
+
 
 CPU = Backend(
     "cpu",
+    float64_slowdown=2,  # half as many fit in a vector register
     combines_collectives=False,
     delays_reductions=False,
     slow_block_transposes=True,

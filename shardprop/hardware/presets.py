@@ -3,12 +3,42 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from shardprop.errors import ShardingError
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, Real) and not isinstance(x, bool) and math.isfinite(x)
+
+
+def _is_count(x: Any) -> bool:
+    return _is_number(x) and x >= 0 and x == int(x)
+
+
+_RATE = (lambda x: _is_number(x) and x > 0), "positive and finite"
+_SECONDS = (lambda x: _is_number(x) and x >= 0), "a number of seconds, 0 or more"
+_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "flops": _RATE,
+    "memory_bytes": (lambda x: x is None or (_is_number(x) and x > 0), "positive, or None"),
+    "memory_bandwidth": _RATE,
+    "link_bandwidth": _RATE,
+    "network_bandwidth": _RATE,
+    "latency": _SECONDS,
+    "devices_per_node": (lambda x: x is None or (_is_count(x) and x > 0), "1 or more, or None"),
+    "hop_latency": _SECONDS,
+    "torus_dims": (_is_count, "a whole number, 0 or more"),
+    "efficiency": (lambda x: _is_number(x) and 0 < x <= 1, "over 0 and at most 1"),
+    "platform": (lambda x: x in ("cpu", "cuda", "gpu", "rocm", "tpu"), '"cpu", "cuda" or "tpu"'),
+    "name": (lambda x: isinstance(x, str), "text"),
+}
 
 
 @dataclass(frozen=True)
@@ -43,22 +73,14 @@ class Hardware:
     name: str = "custom"
 
     def __post_init__(self) -> None:
-        for rate in (
-            "flops",
-            "memory_bandwidth",
-            "link_bandwidth",
-            "network_bandwidth",
-            "efficiency",
-        ):
-            if not getattr(self, rate) > 0:
-                raise ShardingError(
-                    f"Hardware: {rate} must be positive, not {getattr(self, rate)}."
-                )
+        for name, (test, wanted) in _FIELDS.items():
+            if not test(value := getattr(self, name)):
+                raise ShardingError(f"Hardware: {name} must be {wanted}, not {value!r}.")
 
     @staticmethod
     def preset(name: str) -> Hardware:
         """A preset by name, to use or to adjust with `dataclasses.replace`."""
-        if name not in PRESETS:
+        if not isinstance(name, str) or name not in PRESETS:
             raise ShardingError(
                 f"hardware={name!r} is not a preset. Use one of {list(PRESETS)}, or an sp.Hardware."
             )

@@ -189,7 +189,7 @@ def _cast(x: Any, sharded: ShardedValue) -> Any:
 
 
 def _types_of(instruction: Instruction) -> contextlib.AbstractContextManager[Any]:
-    """Terms may wait in 64 bits in a program that has no such types."""
+    """Even with x64 off, terms may wait in 64 bits, and the function may switch it on inside."""
     tensors = instruction.inputs + instruction.outputs
-    wide = not instruction.bodies and any(x.bits == 64 for x in tensors)
+    wide = not instruction.bodies and any(x.itemsize >= 8 for x in tensors)
     return compat.allow_64_bits() if wide else contextlib.nullcontext()

@@ -102,8 +102,7 @@ class Recorder:
         tensors = [
             self.tensor(v.name, v, layout) for v, layout in zip(op.tensors, strategy.layouts)
         ]
-        flops, traffic, _ = strategy.effort
-        seconds = self.cluster.hardware.compute_seconds(flops, traffic) * op.trips
+        seconds = strategy.effort.seconds(self.cluster.hardware) * op.trips
         name = f"port:{op.role}" if op.role else op.name
         operands = tuple(tensor.type for tensor in tensors[:count])
         names, repeated = strategy.space.names, self.evaluation.decisions.repeated

@@ -114,10 +114,10 @@ def groups(attributes: str, devices: int) -> list[list[int]]:
     if iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=(\S+)", attributes):
         return [_device_order(iota[2])[: int(iota[1])].tolist()]
     if named := re.search(r"replica_groups=mesh\[([^\]]*)\]([^{]*)\{([^}]*)\}", attributes):
-        sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", named[1])}
+        sizes = {name: int(size) for name, size in re.findall(r"'([^']+)'=(\d+)", named[1])}
         order = _device_order(named[2]) if "device_ids" in named[2] else np.arange(devices)
         index = {name: [0] for name in sizes}
-        for name, before, part in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", named[3]):
+        for name, before, part in re.findall(r"'([^']+)'(?::\((\d+)\)(\d+))?", named[3]):
             count = int(part or sizes[name])
             stride = sizes[name] // (int(before or 1) * count)
             index[name] = [i + k * stride for i in index[name] for k in range(count)]

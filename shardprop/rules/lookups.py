@@ -58,9 +58,9 @@ class _Lookup:
     def localise(self, shard: Shard, indices: Array) -> tuple[Array, Array, Array]:
         """Each index clamped and counted from the shard's start; whether it lay within the whole
         table; and whether, once clamped, it is this shard's."""
-        most = np.array([self.shape[d] - self.window[d] for d in self.indexed])
-        limit = np.minimum(most, np.iinfo(indices.dtype).max).astype(indices.dtype)
-        clamped = jnp.clip(indices, 0, limit)
+        most = jnp.iinfo(indices.dtype).max
+        limits = [min(self.shape[d] - self.window[d], most) for d in self.indexed]
+        clamped = jnp.clip(indices, 0, jnp.array(limits, indices.dtype))
         starts = jnp.array([shard.start(0, d) for d in self.indexed], np.int32)
         room = np.array([shard.shapes[0][d] - self.window[d] for d in self.indexed], np.int32)
         local = clamped.astype(np.int32) - starts

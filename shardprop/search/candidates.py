@@ -100,15 +100,13 @@ class CostTables:
 
     def seconds(self, strategy: Strategy) -> float:
         if strategy not in self._seconds:
-            cluster, (flops, traffic, sends) = self.resharder.cluster, strategy.effort
-            work = cluster.hardware.compute_seconds(flops, traffic) + _PER_CLAIM * len(
-                strategy.claims
-            )
+            cluster, effort = self.resharder.cluster, strategy.effort
+            work = effort.seconds(cluster.hardware) + _PER_CLAIM * len(strategy.claims)
             axes = strategy.space.axes
             pairs = itertools.pairwise(strategy.claims)
             if any(a[:2] == b[:2] and axes.index(a.axis) > axes.index(b.axis) for a, b in pairs):
                 work *= 1 + _OUT_OF_ORDER
-            self._seconds[strategy] = work + sum(map(cluster.seconds, sends))
+            self._seconds[strategy] = work + sum(map(cluster.seconds, effort.sends))
         return self._seconds[strategy]
 
     def table(self, source: Column, target: Column) -> np.ndarray:

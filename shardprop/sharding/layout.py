@@ -23,6 +23,9 @@ class Sizes(dict[str, int]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, dict) and list(self.items()) == list(other.items())
 
+    def __ne__(self, other: object) -> bool:  # or `dict`'s would ignore the order
+        return not self == other
+
     @property
     def sharding_axes(self) -> Axes:
         """Those of several devices. The others divide nothing."""

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from shardprop.hardware.backend import Backend
 from shardprop.hardware.cluster import Send
+from shardprop.hardware.presets import Hardware
 from shardprop.ir.graph import Op, Role
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Rule, Work
@@ -57,8 +58,13 @@ class Effort(NamedTuple):
     """What one run of an operation takes."""
 
     flops: float
+    slowdown: float  # of those flops, for their type
     memory_traffic: float
     sends: list[Send]
+
+    def seconds(self, hardware: Hardware) -> float:
+        """On the device itself, without its sends."""
+        return hardware.compute_seconds(self.flops * self.slowdown, self.memory_traffic)
 
 
 @dataclass(eq=False)
@@ -103,7 +109,10 @@ class Strategy:
         traffic = (reads * sum(operands) + writes * sum(results)) * rule.effort
         flops = rule.flops(self._typical) if rule.flops else 0
         sends = rule.sends(self._typical) if rule.sends else []
-        return Effort(flops, traffic, sends)
+        slowdown = (
+            self.space.backend.slowdown(self.space.op.inputs[0].dtype) if flops and count else 1
+        )
+        return Effort(flops, slowdown, traffic, sends)
 
     @cached_property
     def _typical(self) -> Shard:
