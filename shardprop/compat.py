@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 
 from shardprop.errors import ShardingError
 from shardprop.version import VERSION
@@ -91,6 +92,12 @@ def bind(primitive: Any, operands: Any, params: Mapping[str, Any]) -> Any:
             if key in params:
                 params[key] = None
     return primitive.bind(*operands, **primitive.get_bind_params(params))
+
+
+def without_mesh(constant: Any) -> Any:
+    """A literal from inside a `shard_map` has that region's mesh in its type."""
+    aval = getattr(constant, "aval", None) if isinstance(constant, np.ndarray) else None
+    return np.asarray(constant) if aval and aval.sharding.mesh.manual_axes else constant
 
 
 def is_partitionable(eqn: Any) -> bool:
@@ -186,6 +193,7 @@ def call_primitive(
     """A new primitive that computes its `jaxpr` parameter. `lower` is a JAX function."""
     primitive = Primitive(name)
     primitive.multiple_results = True
+    primitive.is_high = lambda *_, **__: False  # `lower` takes whatever types the jaxpr has inside
     primitive.def_impl(apply_jaxpr)
     primitive.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
     _register_lowering(primitive, _lower_fun(lower, multiple_results=True))

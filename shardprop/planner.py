@@ -22,6 +22,7 @@ from shardprop.frontend.build import ArgumentSpec, Boundary, build_graph
 from shardprop.hardware.cluster import Cluster
 from shardprop.hardware.presets import Hardware
 from shardprop.ir.graph import Graph
+from shardprop.ir.jaxprs import count_equations
 from shardprop.lower.emit import Emitter
 from shardprop.passes.simplify import simplify
 from shardprop.plan.data import PlanData, Tensor
@@ -48,6 +49,7 @@ class Request:
     """Attributes:
     donated: the arguments whose memory the results may take.
     spend: whether memory under `limit` should be traded for less traffic.
+    obey: whether the function's own sharding constraints count.
     saved: a plan to replay.
     """
 
@@ -59,6 +61,7 @@ class Request:
     donated: Sequence[int] = ()
     limit: int | None = None
     spend: bool = False
+    obey: bool = True
     saved: PlanData | None = None
 
     def with_boundary(self, plan: PlanData) -> Request:
@@ -119,13 +122,13 @@ def plan(request: Request, tighter: float = 1.0) -> Planned:
         request = _checked_against(request.saved, request, cluster)
     captured = _captured(request)
     with _collector_paused():
-        _check_size(request, len(compat.open_jaxpr(request.closed)[0].eqns))
+        _check_size(request, count_equations(request.closed))
         graph = build_graph(
-            request.closed, cluster.sizes, cluster.backend, request.boundary, captured
+            request.closed, cluster.sizes, cluster.backend, request.boundary, captured, request.obey
         )
         graph = simplify(graph)
         _check_size(request, len(graph.nodes))
-        table = strategy_table(graph.nodes, cluster.sizes, cluster.backend)
+        table = strategy_table(graph, cluster.sizes, cluster.backend)
         if request.saved:
             decisions = replay(request.saved, graph, table)
             evaluation = evaluate(graph, decisions, Resharder(cluster), request.donated)

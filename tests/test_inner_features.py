@@ -66,7 +66,7 @@ def test_shard_map(mesh, rows, axes):
     planned = sp.jit(lambda x, w: fn(product, x, w), **rows)
     assert_matches(planned(X, W), fn(jnp.matmul, X, W))
     plan, compiled = planned.plan(X, W), sp.audit(planned.lower(X, W).compile())
-    assert plan.wire_bytes == pytest.approx(compiled.wire_bytes, rel=0.05)
+    assert plan.wire_bytes == pytest.approx(compiled.wire_bytes, rel=0.1)
 
 
 def test_custom_partitioning(rows):

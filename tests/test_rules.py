@@ -350,8 +350,9 @@ def test_rule(name, cpu_mesh):
     fn, *args = CASES[name]
     many = name in ("unary", "above one", "binary", "cumulative", "gamma")
     mesh = cpu_mesh(x=4) if many else cpu_mesh(x=2, y=2)
-    nodes = [op for op in graph_of(fn, args, mesh).nodes if op.name != "port"]
-    table = strategy_table(nodes, Sizes(mesh.shape), CPU)
+    graph = graph_of(fn, args, mesh)
+    nodes = [op for op in graph.nodes if op.name != "port"]
+    table = strategy_table(graph, Sizes(mesh.shape), CPU)
 
     def shards(op):
         space = table[op]

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from shardprop.frontend.build import ArgumentSpec
 from shardprop.ir.graph import Op, Value
-from shardprop.sharding.layout import Layout
+from shardprop.sharding.layout import Layout, Sizes
 from shardprop.sharding.mesh import AnyMesh
-from shardprop.sharding.storage import stored_shape, stored_spec, unstore
+from shardprop.sharding.storage import store, stored_shape, stored_spec, unstore
 from shardprop.tensor.dist_tensor import DistTensor, reshard
 from shardprop.tensor.spec import TensorSpec
 
@@ -33,10 +34,12 @@ class Placement(NamedTuple):
     ) -> Placement:
         value, layout = port.tensors[0], chosen
         if port.pins:  # a pin may name axes of one device, which the planner ignores
-            pinned, open_dims = port.pins[0]
+            pinned, open_dims, _ = port.pins[0]
             dims = [chosen.dims[d] if d in open_dims else c for d, c in enumerate(pinned.dims)]
             layout = Layout(tuple(dims), pinned.partial)
-        sharding = NamedSharding(mesh, stored_spec(layout), memory_kind=kind)
+        parts = Layout(layout.dims).partition_spec() if asked.unreduced else stored_spec(layout)
+        parts = parts.update(unreduced={*asked.unreduced}, reduced={*asked.reduced})
+        sharding = NamedSharding(mesh, parts, memory_kind=kind)
         spec = TensorSpec.of(value.shape, value.dtype, mesh, layout) if asked.distributed else None
         return Placement(asked.path, value, layout, None if value.opaque else sharding, spec)
 
@@ -59,6 +62,37 @@ class Placement(NamedTuple):
         shape = stored_shape(shape, spec.layout, spec.sizes) if spec else shape
         options = {"sharding": self.sharding, "weak_type": weak_type}
         return self.wrap(jax.ShapeDtypeStruct(shape, self.value.dtype, **options))
+
+    @property
+    def inner_spec(self) -> PartitionSpec:
+        """How the program holds it. An unreduced array has its terms along one more dimension."""
+        sizes = Sizes(self.sharding.mesh.shape)
+        if self.spec or sizes.count(self.layout.partial) > 1:
+            return stored_spec(self.layout)
+        return self.layout.partition_spec()
+
+    def from_typed(self, leaf: Any) -> Any:
+        """Without the unreduced or reduced type that it may have. No data moves."""
+        if not self._is_marked():
+            return leaf
+        has_terms = Sizes(self.sharding.mesh.shape).count(self.layout.partial) > 1
+        run = partial(store, layout=self.layout) if has_terms else lambda x: x
+        return self._on_shards(run, self.sharding.spec, self.inner_spec)(leaf)
+
+    def to_typed(self, x: Any) -> Any:
+        if not self._is_marked():
+            return x
+        run = (
+            partial(unstore, layout=self.layout) if x.ndim > len(self.value.shape) else lambda x: x
+        )
+        return self._on_shards(run, self.inner_spec, self.sharding.spec)(x)
+
+    def _is_marked(self) -> bool:
+        return bool(self.sharding and (self.sharding.spec.unreduced or self.sharding.spec.reduced))
+
+    def _on_shards(self, run: Callable[[Any], Any], before: Any, after: Any) -> Any:
+        mesh = self.sharding.mesh
+        return jax.shard_map(run, mesh=mesh, in_specs=before, out_specs=after, check_vma=False)
 
     def unwrap(self, leaf: Any) -> Any:
         """The array that the program takes. It has an empty value whole, without padding, and a

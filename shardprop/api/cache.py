@@ -58,8 +58,8 @@ class InlineCache:
         self.guess = executable.call if self.streak >= self.patience else None
 
 
-class Trace(NamedTuple):
-    """A trace, and its plans for the layouts in which arguments have come."""
+class Plans(NamedTuple):
+    """A trace's plans, for the layouts in which arguments have come."""
 
     traced: Traced
     executables: list[Executable]
@@ -79,7 +79,7 @@ class Cache:
 
     inline_caches: dict[object, InlineCache] = field(default_factory=dict)
     by_sharding: dict[object, tuple[Executable, list[int]]] = field(default_factory=dict)
-    traces: dict[object, dict[object, Trace]] = field(default_factory=dict)
+    traces: dict[object, dict[object, Plans]] = field(default_factory=dict)
     nested: dict[object, Callable[..., Any]] = field(default_factory=dict)
     lock: threading.RLock = field(default_factory=threading.RLock)
 

@@ -92,10 +92,15 @@ class Executable:
             specs,
         ) != expected or compat.trace_context() != self.context:
             raise OtherSignature
-        run: Callable[..., Any] = self._run_planned
         if self.mesh.explicit_axes:
-            run = with_explicit_types(run, self.mesh, [each.sharding.spec for each in self.outs])
-        return self.traced.out_tree.unflatten(map(Placement.wrap, self.outs, run(*leaves)))
+            run = with_explicit_types(
+                self._run_planned, self.mesh, [each.inner_spec for each in self.outs]
+            )
+            results = run(*map(Placement.from_typed, self.ins, leaves))
+            results = list(map(Placement.to_typed, self.outs, results))
+        else:
+            results = self._run_planned(*leaves)
+        return self.traced.out_tree.unflatten(map(Placement.wrap, self.outs, results))
 
     def _run_planned(self, *leaves: Any) -> list[Any]:
         results = self.planned.run(*map(Placement.unwrap, self.ins, leaves))

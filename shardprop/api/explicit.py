@@ -3,83 +3,114 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from shardprop import compat
 from shardprop.api.leaves import layout_of, sharding_of, type_of
+from shardprop.api.pins import is_tensor
 from shardprop.frontend.trace import trace
-from shardprop.ir.jaxprs import equations
+from shardprop.ir.jaxprs import distinct_equations
 from shardprop.sharding.layout import Pin, Sizes
 from shardprop.sharding.mesh import AnyMesh, with_auto_axes
 
+NO_MESH = AbstractMesh((), ())
 
-def explicit_types(leaves: Sequence[Any], mesh: AnyMesh) -> tuple[object, ...]:
+
+class Trace(NamedTuple):
+    mesh: AbstractMesh  # that its types refer to
+    closed: Any
+    results: Any  # their pytree
+
+
+def explicit_types(leaves: Sequence[Any], mesh: AnyMesh | None) -> tuple[object, ...]:
     """The layouts that `jax.typeof` may show the function, which its trace then depends on."""
-    if not mesh.explicit_axes:
+    if mesh is None or not mesh.explicit_axes:
         return ()
     return tuple(getattr(sharding_of(leaf), "spec", None) for leaf in leaves)
 
 
+def typed_spec(aval: Any) -> PartitionSpec:
+    """What an abstract value's type says of its layout."""
+    return aval.sharding.spec if isinstance(aval, compat.ShapedArray) else PartitionSpec()
+
+
+def argument_types(
+    mesh: AnyMesh, leaves: Sequence[Any], pins: Sequence[Pin | None]
+) -> list[PartitionSpec | None]:
+    """An argument's type shows its pin, or else its own layout."""
+    specs: list[PartitionSpec | None] = []
+    for leaf, pin in zip(leaves, pins):
+        layout = pin.layout if pin else layout_of(leaf, mesh)
+        if layout is None:
+            specs.append(None)
+            continue
+        spec = layout.storable(np.shape(leaf), Sizes(mesh.shape)).partition_spec()
+        if not is_tensor(leaf):
+            own = getattr(sharding_of(leaf), "spec", spec)
+            spec = spec.update(unreduced=own.unreduced, reduced=own.reduced)
+        specs.append(spec)
+    return specs
+
+
 def trace_on(
+    abstract: AbstractMesh,
+    fn: Callable[..., Any],
+    tree: Any,
+    leaves: Sequence[Any],
+    specs: Sequence[PartitionSpec | None] = (),
+) -> Trace:
+    structs = []
+    for leaf, spec in itertools.zip_longest(leaves, specs):
+        if isinstance(kind := type_of(leaf), tuple):
+            sharding = None if spec is None else NamedSharding(abstract, spec)
+            leaf = jax.ShapeDtypeStruct(*kind[:2], weak_type=kind[2], sharding=sharding)
+        structs.append(leaf)
+    return Trace(abstract, *trace(fn, tree.unflatten(structs), abstract))
+
+
+def trace_for(
     mesh: AnyMesh,
     fn: Callable[..., Any],
     tree: Any,
     leaves: Sequence[Any],
-    pins: Sequence[Pin | None],
-) -> tuple[AbstractMesh, Any, Any]:
-    """The abstract mesh that a function traces on, its closed jaxpr and its results' pytree."""
-    types = [type_of(leaf) for leaf in leaves]
+    specs: Sequence[PartitionSpec | None],
+) -> Trace:
+    """With the types that `jax.jit` would give the function, if JAX accepts it so."""
     explicit = set(mesh.explicit_axes)
-
-    def attempt(abstract: AbstractMesh, shardings: Sequence[Any]) -> tuple[AbstractMesh, Any, Any]:
-        structs = [
-            jax.ShapeDtypeStruct(*kind[:2], weak_type=kind[2], sharding=sharding)
-            if isinstance(kind, tuple)
-            else leaf
-            for leaf, kind, sharding in zip(leaves, types, shardings)
-        ]
-        return abstract, *trace(fn, tree.unflatten(structs), abstract)
-
-    def without_types() -> tuple[AbstractMesh, Any, Any]:
-        return attempt(with_auto_axes(mesh).abstract_mesh, [None] * len(leaves))
-
-    if not explicit:
-        return without_types()
-    given = [pin.layout if pin else layout_of(leaf, mesh) for pin, leaf in zip(pins, leaves)]
-    layouts = [
-        each and each.storable(kind[0], Sizes(mesh.shape)) for each, kind in zip(given, types)
-    ]
-
-    def with_types() -> tuple[AbstractMesh, Any, Any]:
-        abstract = mesh.abstract_mesh
-        typed = [each and NamedSharding(abstract, each.partition_spec()) for each in layouts]
-        return attempt(abstract, typed)
-
-    if all(layout is None or explicit.isdisjoint(layout.cut_axes) for layout in layouts):
-        # The types would show nothing, but `jax.sharding.reshard` and the like may need them.
-        with contextlib.suppress(Exception):
-            return without_types()
-        return with_types()
     try:
-        return with_types()
-    except Exception as refusal:  # JAX wants every layout spelt out, and the planner does not
-        with contextlib.suppress(Exception):
-            abstract, closed, results = without_types()
-            if not _may_have_read_types(closed, explicit):
-                return abstract, closed, results
+        return trace_on(mesh.abstract_mesh, fn, tree, leaves, specs if explicit else ())
+    except Exception as refusal:
+        # Under Explicit axes JAX wants every layout spelt out, and the planner does not. Under any,
+        # it refuses a `shard_map` on another mesh, which `jax.jit` takes if none has been set.
+        shown = {axis for spec in specs if spec is not None for axis in _axes(spec)}
+        meshes = [with_auto_axes(mesh).abstract_mesh] if explicit else []
+        if "context mesh" in str(refusal):
+            meshes.append(NO_MESH)
+        for abstract in meshes:
+            with contextlib.suppress(Exception):
+                found = trace_on(abstract, fn, tree, leaves)
+                if not _may_have_read_types(found.closed, explicit & shown):
+                    return found
         raise refusal
+
+
+def _axes(spec: PartitionSpec) -> list[str]:
+    return jax.tree.leaves(spec.partitions)
 
 
 def _may_have_read_types(closed: Any, explicit: set[str]) -> bool:
     """Whether a trace without types has a `shard_map` that works across an Explicit axis, but
     splits no operand over it. Its specs may then come from `jax.typeof`, and be wrong."""
-    for eqn, _ in equations(closed):
+    for eqn in distinct_equations(closed):
         if eqn.primitive.name == "shard_map" and eqn.invars:
-            split = {axis for spec in eqn.params["in_specs"] for axis in jax.tree.leaves([*spec])}
-            for inner, _ in equations(eqn.params["jaxpr"]):
+            split = {axis for spec in eqn.params["in_specs"] for axis in _axes(spec)}
+            for inner in distinct_equations(eqn.params["jaxpr"]):
                 used = jax.tree.leaves([inner.params.get(key) for key in ("axes", "axis_name")])
                 if explicit.intersection(used) - split:
                     return True
@@ -94,7 +125,7 @@ def with_explicit_types(
     def explicit(entry: Any) -> Any:
         return tuple(axis for axis in jax.tree.leaves(entry) if axis in mesh.explicit_axes) or None
 
-    specs = [PartitionSpec(*map(explicit, spec)) for spec in results]
+    specs = [PartitionSpec(*map(explicit, spec.partitions)) for spec in results]
 
     def typed(*operands: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):

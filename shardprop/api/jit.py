@@ -12,7 +12,7 @@ import jax
 
 from shardprop import compat, planner
 from shardprop.api import hosts, transforms
-from shardprop.api.cache import InlineCache, Trace, cache_for
+from shardprop.api.cache import InlineCache, Plans, cache_for
 from shardprop.api.executable import Executable, OtherSignature
 from shardprop.api.explicit import explicit_types
 from shardprop.api.leaves import sharding_of, type_of
@@ -22,7 +22,7 @@ from shardprop.api.plan import Plan
 from shardprop.api.signature import Form, Signature
 from shardprop.api.traced import Traced, trace_call
 from shardprop.hardware.presets import Hardware
-from shardprop.sharding.mesh import AnyMesh
+from shardprop.sharding.mesh import AnyMesh, default_mesh
 
 
 def jit(
@@ -35,6 +35,7 @@ def jit(
     memory_limit: int | str | None = None,
     hardware: Hardware | str | None = None,
     plan: Plan | str | None = None,
+    constraints: str = "obey",
     static_argnums: int | Iterable[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
     donate_argnums: int | Iterable[int] | None = None,
@@ -46,19 +47,23 @@ def jit(
     """`jax.jit` with a planner: it chooses the cheapest layout of every value that fits in memory.
 
     Args:
-        mesh: by default that of the shardings, the arguments or `jax.set_mesh`, or else all
-            devices on one axis. An `AbstractMesh` can be planned and lowered for.
+        mesh: by default that of the shardings, the arguments, `jax.set_mesh` or the function's
+            own code, or else all devices on one axis. An `AbstractMesh` can be planned and lowered
+            for.
         in_shardings, out_shardings: pytree prefixes of `PartitionSpec`, `NamedSharding`,
             `sp.TensorSpec`, `sp.by_path`, `sp.AUTO` or None. With None, an argument that is laid
             out on the mesh stays so, and anything else is the planner's.
         memory_limit: peak bytes on a device, such as "60GiB".
         hardware: an `sp.Hardware` or a preset's name; by default, from the mesh's devices.
         plan: a saved plan, or its path, to use without solving.
+        constraints: "ignore" drops the function's own `with_sharding_constraint`s.
 
     The other options are those of `jax.jit`.
     """
     for_jax = {"keep_unused": keep_unused, "compiler_options": compiler_options}
-    options = Options(mesh, in_shardings, out_shardings, memory_limit, hardware, plan, for_jax)
+    options = Options(
+        mesh, in_shardings, out_shardings, memory_limit, hardware, plan, constraints, for_jax
+    )
     argument_options = {
         "static_argnums": static_argnums,
         "static_argnames": static_argnames,
@@ -153,10 +158,10 @@ class Jitted:
         key = _hashable(form), tree, kinds, tuple(map(is_tensor, leaves)), compat.trace_context()
         return _Call(form, args, leaves, key)
 
-    def _mesh(self, call: _Call) -> AnyMesh:
+    def _mesh(self, call: _Call) -> AnyMesh | None:
         return self._options.mesh_for(map(sharding_of, call.leaves))
 
-    def _traced(self, call: _Call, mesh: AnyMesh) -> Traced:
+    def _traced(self, call: _Call, mesh: AnyMesh | None) -> Traced:
         return trace_call(self._fn, self._signature, self._options, call.form, call.args, mesh)
 
     def _executable(self, call: _Call) -> Executable:
@@ -169,7 +174,7 @@ class Jitted:
                 # it comes back sharded.
                 traced = self._traced(call, mesh)
                 same = (entry for entry in known.values() if entry.traced.computes_like(traced))
-                known[types] = next(same, Trace(traced, []))
+                known[types] = next(same, Plans(traced, []))
             traced, executables = known[types]
             found = next((each for each in executables if each.serves(call.leaves)), None)
             if found is None:
@@ -191,7 +196,7 @@ class Jitted:
             executable = self._executable(call)
             executable.check_runnable()
         except Exception as failure:
-            hosts.share_failure(self._mesh(call), failure)
+            hosts.share_failure(self._mesh(call) or default_mesh(), failure)
             raise
         if not executable.ready:
             executable.make_ready(call.leaves)

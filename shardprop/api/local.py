@@ -21,17 +21,30 @@ from shardprop.rules.vocabulary import parse_dims
 _Dims = tuple[tuple[Any, ...], ...]
 
 
-def local(notation: str, summed: str = "") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def local(
+    notation: str, summed: str = "", flops: Callable[..., float] | None = None
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Run a kernel on local shards of the factors that `notation` names, as in "b s h, h -> b s h".
 
     It has an entry for each array among the positional arguments and the results. `_` is a
     dimension that must stay unsharded, and `...` any leading ones. So must a factor that a result
     lacks, unless `summed` lists it: then the shards' results are added up. Keyword arguments are
     passed on as they are. Outside `sp.jit`, the function runs as usual.
+
+    `flops` takes the shape of each array's shard. Without it, the function's products count, and
+    the cost estimates of its Pallas kernels.
     """
     if not isinstance(notation, str):
         raise ShardingError(
             f'sp.local takes a notation, as in @sp.local("b h -> b h"), not {notation!r}.'
+        )
+
+    if not isinstance(summed, str):
+        raise ShardingError(f'sp.local: summed={summed!r} is not text. Give names, as in "k l".')
+    if not (flops is None or callable(flops)):
+        raise ShardingError(
+            f"sp.local: flops={flops!r} is not a function. Give one of the shards' shapes, as in "
+            "lambda x, w: 2 * x[0] * x[1] * w[1]."
         )
 
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,7 +60,7 @@ def local(notation: str, summed: str = "") -> Callable[[Callable[..., Any]], Cal
             dims = parse_dims(
                 notation, [jnp.shape(x) for x in leaves], [a.shape for a in closed.out_avals]
             )
-            results = _bind(kernel, kernel, leaves, dims, summed.split())
+            results = _bind(kernel, kernel, leaves, dims, summed.split(), flops)
             return jax.tree.unflatten(jax.tree.structure(kernel.results), results)
 
         return call
@@ -61,9 +74,10 @@ def _bind(
     operands: Sequence[Any],
     dims: Sequence[Any],
     summed: Sequence[Any],
+    flops: Callable[..., float] | None = None,
 ) -> Any:
     """`fn` is the user's `kernel`, or is derived from it. `jaxpr` is `fn` on whole values."""
-    notation = {"dims": tuple(map(tuple, dims)), "summed": tuple(summed)}
+    notation = {"dims": tuple(map(tuple, dims)), "summed": tuple(summed), "flops": flops}
     jaxpr = kernel.first if fn is kernel else jax.make_jaxpr(fn)(*operands)
     return _local_call().bind(*operands, fn=fn, kernel=kernel, jaxpr=jaxpr, **notation)
 
@@ -76,9 +90,10 @@ def _jvp(
     kernel: Kernel,
     dims: _Dims,
     summed: Any,
+    flops: Any,
     **_: Any,
 ) -> Any:
-    results, count = _bind(fn, kernel, primals, dims, summed), len(primals)
+    results, count = _bind(fn, kernel, primals, dims, summed, flops), len(primals)
     active = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, compat.Zero)]
     floats = [i for i, x in enumerate(results) if jnp.issubdtype(x.dtype, jnp.inexact)]
 
@@ -155,16 +170,26 @@ def _batch(
     kernel: Kernel,
     dims: _Dims,
     summed: Any,
+    flops: Any,
     **_: Any,
 ) -> Any:
     places = [*at, *[0] * (len(dims) - len(at))]
     if all(place is None for place in at):
-        return _bind(fn, kernel, operands, dims, summed), [None] * (len(dims) - len(at))
+        return _bind(fn, kernel, operands, dims, summed, flops), [None] * (len(dims) - len(at))
     name = f"mapped {len({each for names in dims for each in names})}"
     labels = [
         names if p is None else (*names[:p], name, *names[p:]) for names, p in zip(dims, places)
     ]
-    return _bind(jax.vmap(fn, tuple(at)), kernel, operands, labels, summed), places[len(at) :]
+
+    def mapped_flops(*shapes: Any) -> float:
+        count = next(shape[p] for shape, p in zip(shapes, at) if p is not None)
+        rows = [shape if p is None else shape[:p] + shape[p + 1 :] for shape, p in zip(shapes, at)]
+        return count * flops(*rows)
+
+    mapped = jax.vmap(fn, tuple(at))
+    return _bind(mapped, kernel, operands, labels, summed, flops and mapped_flops), places[
+        len(at) :
+    ]
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,11 +29,18 @@ class Options:
     memory_limit: Any
     hardware: Any
     plan: Any
+    constraints: str
     for_jax: dict[str, Any]  # passed on to `jax.jit` as they are
 
     def __post_init__(self) -> None:
         if self.mesh is not None:
             check_mesh(self.mesh)
+        if not isinstance(self.constraints, str) or self.constraints not in ("obey", "ignore"):
+            raise ShardingError(f'constraints={self.constraints!r} is neither "obey" nor "ignore".')
+        if not isinstance(options := self.for_jax["compiler_options"], Mapping | None):
+            raise ShardingError(
+                f"compiler_options={options!r} is not a dict. Give one from XLA's names to values."
+            )
         if self.memory_limit is not None:
             self.memory_limit = parse_bytes(self.memory_limit, "memory_limit")
         if not isinstance(self.hardware, Hardware | None):
@@ -45,7 +52,8 @@ class Options:
                 f"plan={self.plan!r} is not a plan. Give an sp.Plan, or its file's path."
             )
 
-    def mesh_for(self, shardings: Iterable[Any]) -> AnyMesh:
+    def mesh_for(self, shardings: Iterable[Any]) -> AnyMesh | None:
+        """None if nothing outside the function names one."""
         if self.mesh is not None:
             return self.mesh
         given = named_shardings((self.in_shardings, self.out_shardings))

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from shardprop import compat
-from shardprop.api.explicit import trace_on
+from shardprop.api.explicit import NO_MESH, argument_types, trace_for, trace_on, typed_spec
 from shardprop.api.leaves import layout_of, sharding_of, type_of
 from shardprop.api.options import Options
-from shardprop.api.pins import ByPath, is_tensor, leaf_paths, pin_of, spread
+from shardprop.api.pins import AUTO, ByPath, is_tensor, leaf_paths, pin_of, spread
 from shardprop.api.signature import Form, Signature
 from shardprop.api.state import match_state
 from shardprop.errors import ShardingError
 from shardprop.frontend.build import ArgumentSpec, Boundary
 from shardprop.ir.fingerprint import Fingerprint
 from shardprop.ir.graph import Value
+from shardprop.ir.jaxprs import mesh_named_in
 from shardprop.planner import Request
 from shardprop.sharding.layout import Layout, Pin, Sizes
-from shardprop.sharding.mesh import AnyMesh
+from shardprop.sharding.mesh import AnyMesh, check_mesh, default_mesh
 
 
 def _offloaded_to(sharding: Any) -> str | None:
@@ -39,6 +42,7 @@ class Traced:
         entries, out_entries: what `in_shardings` and `out_shardings` say.
         donations, donated: the indices of the donated arguments, and of their leaves.
         traced_on: the abstract mesh that the jaxpr's types refer to.
+        matched, alike: from results to the arguments that they replace, or merely look like.
     """
 
     name: str
@@ -57,11 +61,17 @@ class Traced:
     out_tree: Any
     out_entries: list[Any]
     results: list[ArgumentSpec]
+    matched: dict[int, int]
+    alike: dict[int, int]
 
     def computes_like(self, other: Traced) -> bool:
+        """Whether this trace's plans will do for the other's calls too."""
+        if self.out_tree != other.out_tree:
+            return False
+        if any(new.pin and new != old for old, new in zip(self.results, other.results)):
+            return False
         fingerprint = Fingerprint(layouts=False, callbacks=True)
-        same_tree = self.out_tree == other.out_tree
-        return same_tree and fingerprint.of(self.closed) == fingerprint.of(other.closed)
+        return fingerprint.of(self.closed) == fingerprint.of(other.closed)
 
     def inherited(self, leaves: Sequence[Any]) -> list[Layout | None]:
         """The layouts that arguments keep, because nothing else is asked of them."""
@@ -87,26 +97,16 @@ class Traced:
         ]
 
     def request(self, leaves: Sequence[Any]) -> Request:
-        pins = [
-            pin or (layout and Pin(layout))
-            for pin, layout in zip(self.pins, self.inherited(leaves))
-        ]
-        arguments = list(map(ArgumentSpec, self.paths, pins, map(is_tensor, leaves)))
-        in_types, out_types = (
-            [(a.shape, a.dtype) if isinstance(a, compat.ShapedArray) else object() for a in avals]
-            for avals in (self.closed.in_avals, self.closed.out_avals)
-        )
-        matched, alike = match_state(
-            self.in_tree, in_types, self.out_tree, out_types, set(self.donated)
-        )
-        state = {
-            result: argument for result, argument in matched.items() if not self.results[result].pin
-        }
-        results = [
-            spec._replace(distributed=arguments[state[i]].distributed) if i in state else spec
-            for i, spec in enumerate(self.results)
-        ]
-        alike |= {result: argument for result, argument in matched.items() if result not in state}
+        arguments = []
+        for leaf, path, pin, kept in zip(leaves, self.paths, self.pins, self.inherited(leaves)):
+            spec = ArgumentSpec(path, pin or (kept and Pin(kept)), is_tensor(leaf))
+            own = getattr(sharding_of(leaf), "spec", PartitionSpec())
+            arguments.append(spec if is_tensor(leaf) else _marked(spec, own, self.mesh))
+        state = {r: a for r, a in self.matched.items() if not self.results[r].pin}
+        alike = self.alike | {r: a for r, a in self.matched.items() if r not in state}
+        results = list(self.results)
+        for result, argument in state.items():
+            results[result] = arguments[argument]._replace(path=results[result].path, pin=None)
         options, mesh = self.options, self.mesh
         return Request(
             self.name,
@@ -117,6 +117,7 @@ class Traced:
             self.donated,
             limit=options.limit_for(mesh),
             spend=options.memory_limit is not None,
+            obey=options.constraints == "obey",
             saved=options.plan,
         )
 
@@ -127,36 +128,59 @@ def trace_call(
     options: Options,
     form: Form,
     args: Sequence[Any],
-    mesh: AnyMesh,
+    mesh: AnyMesh | None,
 ) -> Traced:
-    """`args` are the call's dynamic arguments."""
-    name = getattr(fn, "__name__", None) or getattr(getattr(fn, "func", fn), "__name__", "function")
-    names = signature.names(form)
-    in_tree: Any
-    leaves, in_tree = jax.tree.flatten(tuple(args), is_tensor)
-    types = [type_of(leaf) for leaf in leaves]
-    paths = [path for root, arg in zip(names, args) for path in leaf_paths(arg, root)]
-    if isinstance(options.in_shardings, ByPath):
-        entries = options.in_shardings.spread("", paths)
-    else:
-        entries = _spread_over_arguments(options.in_shardings, name, form, args, names)
-    pins = [
-        pin_of(entry, kind[0], mesh, f"in_shardings for {path}")
-        if isinstance(kind, tuple)
-        else None
-        for entry, kind, path in zip(entries, types, paths)
-    ]
-    donations = signature.donations(form)
-    owners = [index for index, arg in enumerate(in_tree.children()) for _ in range(arg.num_leaves)]
+    """`args` are the call's dynamic arguments. With no `mesh`, the function may name its own."""
 
     @functools.wraps(fn, updated=())
     def call(*dynamic: Any) -> Any:
         positional, named = form.restore(dynamic)
         return fn(*positional, **named)
 
-    traced_on, closed, results = trace_on(mesh, call, in_tree, leaves, pins)
-    out_entries = spread(options.out_shardings, results, "result", "out_shardings")
-    outs = zip(out_entries, closed.out_avals, leaf_paths(results, "result"), strict=True)
+    name = getattr(fn, "__name__", None) or getattr(getattr(fn, "func", fn), "__name__", "function")
+    names = signature.names(form)
+    in_tree: Any
+    leaves, in_tree = jax.tree.flatten(tuple(args), is_tensor)
+    paths = [path for root, arg in zip(names, args) for path in leaf_paths(arg, root)]
+    if isinstance(options.in_shardings, ByPath):
+        entries = options.in_shardings.spread("", paths)
+    else:
+        entries = _spread_over_arguments(options.in_shardings, name, form, args, names)
+    donations = signature.donations(form)
+    owners = [index for index, arg in enumerate(in_tree.children()) for _ in range(arg.num_leaves)]
+    donated = [leaf for leaf, owner in enumerate(owners) if owner in donations]
+
+    trace = None
+    if mesh is None:
+        with contextlib.suppress(Exception):  # it may need the default mesh, as a bare spec does
+            trace = trace_on(NO_MESH, call, in_tree, leaves)
+        mesh = check_mesh((trace and mesh_named_in(trace.closed)) or default_mesh())
+    types = [type_of(leaf) for leaf in leaves]
+    pins = [
+        pin_of(entry, kind[0], mesh, f"in_shardings for {path}")
+        if isinstance(kind, tuple)
+        else None
+        for entry, kind, path in zip(entries, types, paths)
+    ]
+    if trace is None or mesh.explicit_axes:
+        specs = argument_types(mesh, leaves, pins) if mesh.explicit_axes else []
+        trace = trace_for(mesh, call, in_tree, leaves, specs)
+    closed, out_tree = trace.closed, jax.tree.structure(trace.results)
+
+    matched, alike = match_state(
+        in_tree, _looks(closed.in_avals), out_tree, _looks(closed.out_avals), set(donated)
+    )
+    out_entries = spread(options.out_shardings, trace.results, "result", "out_shardings")
+    # The types of results follow from those of the arguments, so they bind only if those do.
+    types_bind = bool(trace.mesh.explicit_axes) and not any(entry is AUTO for entry in entries)
+    results = []
+    for index, path in enumerate(leaf_paths(trace.results, "result")):
+        entry, aval = out_entries[index], closed.out_avals[index]
+        if entry is None and types_bind and isinstance(aval, compat.ShapedArray):
+            state = closed.in_avals[matched[index]] if index in matched else None
+            results.append(_typed_result(aval, state, path, mesh))
+        else:
+            results.append(_pinned_result(entry, aval, path, mesh))
     return Traced(
         name=name,
         options=options,
@@ -168,13 +192,19 @@ def trace_call(
         entries=entries,
         pins=pins,
         donations=donations,
-        donated=[leaf for leaf, owner in enumerate(owners) if owner in donations],
-        traced_on=traced_on,
+        donated=donated,
+        traced_on=trace.mesh,
         closed=closed,
-        out_tree=jax.tree.structure(results),
+        out_tree=out_tree,
         out_entries=out_entries,
-        results=[_result_spec(entry, aval, path, mesh) for entry, aval, path in outs],
+        results=results,
+        matched=matched,
+        alike=alike,
     )
+
+
+def _looks(avals: Sequence[Any]) -> list[Hashable]:
+    return [(a.shape, a.dtype) if isinstance(a, compat.ShapedArray) else object() for a in avals]
 
 
 def _spread_over_arguments(
@@ -194,9 +224,37 @@ def _spread_over_arguments(
     return entries
 
 
-def _result_spec(entry: Any, aval: Any, path: str, mesh: AnyMesh) -> ArgumentSpec:
+def _pinned_result(entry: Any, aval: Any, path: str, mesh: AnyMesh) -> ArgumentSpec:
     pin = pin_of(entry, getattr(aval, "shape", ()), mesh, f"out_shardings for {path}")
     if pin is None:
         return ArgumentSpec(path)
-    stored = pin.layout.storable(aval.shape, Sizes(mesh.shape))
-    return ArgumentSpec(path, pin, distributed=stored != pin.layout)
+    spec = ArgumentSpec(path, pin)
+    if isinstance(entry, PartitionSpec | NamedSharding) and pin.layout.divides(
+        aval.shape, Sizes(mesh.shape)
+    ):
+        spec = _marked(spec, entry.spec if isinstance(entry, NamedSharding) else entry, mesh)
+    return spec._replace(
+        distributed=spec.stored_layout(aval.shape, Sizes(mesh.shape)) != pin.layout
+    )
+
+
+def _typed_result(aval: Any, state: Any, path: str, mesh: AnyMesh) -> ArgumentSpec:
+    """A result that its Explicit type pins. `state` is the argument that it replaces, if any."""
+    sizes = Sizes(mesh.shape)
+
+    def says(aval: Any) -> tuple[Layout, frozenset[str]]:
+        spec = typed_spec(aval)
+        return Pin.parse(spec, aval.shape, sizes, path).layout, spec.reduced
+
+    if state is not None and says(state) == says(aval):
+        return ArgumentSpec(path)  # it goes where that argument is, or where the planner puts it
+    pin = Pin.typed(says(aval)[0], mesh.explicit_axes, mesh.axis_names)
+    return _marked(ArgumentSpec(path, pin), typed_spec(aval), mesh)
+
+
+def _marked(spec: ArgumentSpec, given: PartitionSpec, mesh: AnyMesh) -> ArgumentSpec:
+    """With the axes that only an Explicit type can be unreduced or reduced over."""
+    if not spec.pin or not given.unreduced | given.reduced <= set(mesh.explicit_axes):
+        return spec
+    unreduced = spec.pin.layout.partial if given.unreduced else ()
+    return spec._replace(unreduced=unreduced, reduced=tuple(sorted(given.reduced)))

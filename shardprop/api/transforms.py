@@ -15,11 +15,12 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardprop import compat
-from shardprop.api.explicit import with_explicit_types
+from shardprop.api.explicit import typed_spec, with_explicit_types
 from shardprop.api.pins import is_tensor
 from shardprop.api.traced import Traced
 from shardprop.errors import ShardingError
 from shardprop.frontend.build import Boundary
+from shardprop.frontend.calls import PIN_SCOPE
 from shardprop.hardware.presets import Hardware
 from shardprop.planner import Request, plan
 from shardprop.sharding.layout import Pin, axes_of
@@ -32,6 +33,7 @@ class _Setting(NamedTuple):
     hardware: Hardware
     limit: int | None
     spend: bool
+    obey: bool
 
 
 def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
@@ -43,6 +45,7 @@ def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
         options.hardware_for(mesh),
         options.limit_for(mesh),
         options.memory_limit is not None,
+        options.constraints == "obey",
     )
     jaxpr, consts = compat.constants_as_operands(traced.closed)
     ins, outs = [None] * len(consts) + traced.pins, [spec.pin for spec in traced.results]
@@ -63,8 +66,12 @@ def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
             return [_constrain(mesh, x, Pin.free(x.ndim)) for x in results]
 
     if traced.mesh.explicit_axes:
-        specs = (pin.layout.partition_spec() if pin else PartitionSpec() for pin in outs)
-        run = with_explicit_types(run, traced.mesh, list(specs))
+        avals = traced.closed.out_avals
+        specs = [p.layout.partition_spec() if p else typed_spec(a) for p, a in zip(outs, avals)]
+        run = with_explicit_types(run, traced.mesh, specs)
+        marks = map(typed_spec, [*jaxpr.in_avals, *avals])
+        if any(spec.unreduced or spec.reduced for spec in marks):  # Auto axes cannot say so
+            run = compat.jaxpr_as_fun(jaxpr)
     jitted = jax.jit(run)
 
     def call(*leaves: Any) -> Any:
@@ -86,7 +93,8 @@ def _constrain(mesh: AnyMesh, x: Any, pin: Pin | None) -> Any:
     spec = PartitionSpec(
         *(PartitionSpec.UNCONSTRAINED if d in pin.open else axes_of(c) or None for d, c in dims)
     )
-    return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+    with jax.named_scope(PIN_SCOPE):
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
 
 def _has_explicit_type(aval: Any) -> bool:
@@ -116,9 +124,11 @@ def _bind(jaxpr: Any, consts: list[Any], operands: Sequence[Any], setting: _Sett
 
 
 def _lower(*operands: Any, jaxpr: Any, setting: _Setting) -> list[Any]:
-    name, mesh, hardware, limit, spend = setting
+    name, mesh, hardware, limit, spend, obey = setting
     boundary = Boundary.free(jaxpr)
-    planned = plan(Request(name, jaxpr, mesh, hardware, boundary, limit=limit, spend=spend))
+    planned = plan(
+        Request(name, jaxpr, mesh, hardware, boundary, limit=limit, spend=spend, obey=obey)
+    )
     # A residual comes back from an eager call with an Explicit type, which `shard_map` would
     # believe over its own specs.
     return planned.run(*(_untyped(mesh, x) for x in operands))

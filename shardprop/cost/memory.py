@@ -27,6 +27,7 @@ from shardprop.schedule.program import (
     Barrier,
     Instruction,
     Loop,
+    Manual,
     Program,
     Reshard,
     Scan,
@@ -142,7 +143,9 @@ class _Liveness:
         self._advance(instruction.op)
         start = self.now
         sources = self._sources_of(instruction.inputs)
-        if instruction.bodies:
+        if isinstance(instruction, Manual):
+            self._inline(instruction, fusion)
+        elif instruction.bodies:
             self._region(instruction, fusion)
         elif isinstance(instruction, Barrier):
             for operand, result in zip(instruction.inputs, instruction.outputs):
@@ -189,6 +192,17 @@ class _Liveness:
             return False
         at_once = step.slices(operand.value.shape, operand.itemsize, self.sizes) == 1
         return at_once and step.source.dims[1:] != step.target.dims[1:]
+
+    def _inline(self, region: Manual, fusion: Fusion) -> None:
+        """XLA sees no boundary there."""
+        body = region.body
+        for operand, param in zip(region.inputs, body.params):
+            self._sources[param] = self._sources.get(operand, ())
+        self.run(
+            body, [x for x, output in zip(body.results, region.outputs) if output in fusion.placed]
+        )
+        for result, output in zip(body.results, region.outputs):
+            self._sources[output] = self._sources.get(result, ())
 
     def _region(self, region: Instruction, fusion: Fusion) -> None:
         """A loop or a branch. Its results are held throughout, and its bodies write into them."""

@@ -7,16 +7,16 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from shardprop import compat
-from shardprop.frontend import calls, decompose, lookups, regions, slices, stencils, updates
+from shardprop.frontend import calls, decompose, lookups, manual, regions, slices, stencils, updates
 from shardprop.frontend.builder import Builder, Context
 from shardprop.hardware.backend import Backend
 from shardprop.ir.graph import Graph, Op, Role, Use, Value, port
 from shardprop.ir.origin import Origin
-from shardprop.sharding.layout import Layout, Pin, Shape, Sizes
+from shardprop.sharding.layout import Axes, Layout, Pin, Shape, Sizes
 
 REWRITES = {
     name: rewrite
-    for module in (calls, decompose, lookups, regions, slices, updates)
+    for module in (calls, decompose, lookups, manual, regions, slices, updates)
     for name, rewrite in module.REWRITES.items()
 }
 
@@ -27,11 +27,17 @@ class ArgumentSpec(NamedTuple):
     path: str = ""
     pin: Pin | None = None
     distributed: bool = False  # a DistTensor, which can be stored uneven or partial
+    unreduced: Axes = ()  # of an array whose Explicit type says that it is a partial sum
+    reduced: Axes = ()  # of one whose type says that its cotangent will be
 
     def stored_layout(self, shape: Shape, sizes: Sizes) -> Layout:
         """The pinned layout, as far as the argument can be passed in it."""
         assert self.pin
-        return self.pin.layout if self.distributed else self.pin.layout.storable(shape, sizes)
+        return (
+            self.pin.layout
+            if self.distributed or self.unreduced
+            else self.pin.layout.storable(shape, sizes)
+        )
 
 
 class Boundary(NamedTuple):
@@ -60,12 +66,14 @@ def build_graph(
     backend: Backend,
     boundary: Boundary,
     captured: Mapping[int, ArgumentSpec] = MappingProxyType({}),
+    obey: bool = True,
 ) -> Graph:
-    """`captured` lists the jaxpr's constants that become further arguments, after the others."""
+    """`captured` lists the jaxpr's constants that become further arguments, after the others.
+    Unless it is to `obey` them, the function's own constraints are dropped."""
     jaxpr, consts = compat.without_dead_code(closed)
     variables = [*jaxpr.invars, *(jaxpr.constvars[index] for index in captured)]
     entries = [port([], [Value(var.aval)], Origin(), Role.BOUNDARY) for var in variables]
-    context = Context(REWRITES, stencils.reframe, sizes, backend)
+    context = Context(REWRITES, stencils.reframe, sizes, backend, obey)
     builder = Builder(context, [each.outputs[0] for each in entries], Origin())
     specs = [*boundary.arguments, *captured.values()]
     values = [_enter(builder, each, spec) for each, spec in zip(entries, specs, strict=True)]
@@ -101,7 +109,7 @@ def _enter(builder: Builder, entry: Op, spec: ArgumentSpec) -> Value:
     if not spec.pin:
         return value
     stored = spec.stored_layout(value.shape, builder.context.sizes)
-    entry.pins = [Pin(stored, spec.pin.open)]
+    entry.pins = [spec.pin._replace(layout=stored)]
     if stored == spec.pin.layout:
         return value
     return calls.constrain(builder, value, spec.pin)  # it enters replicated and is cut inside

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from shardprop import compat
-from shardprop.frontend.trace import trace, without_explicit_types
+from shardprop.frontend.trace import trace, without_mesh_types
 from shardprop.hardware.backend import Backend
 from shardprop.ir.graph import Block, Op, Value
 from shardprop.ir.origin import Origin
 from shardprop.rules.registry import RULES
-from shardprop.sharding.layout import Sizes
+from shardprop.sharding.layout import Axes, Sizes
 
 # Given an equation's operands, a rewrite returns its results, or None to keep it as it is.
 Rewrite = Callable[["Builder", Any, list[Value]], Sequence[Value] | None]
@@ -44,6 +44,7 @@ class Context:
     revise: Callable[[Builder, Value], Value]  # given the result of any equation that is kept
     sizes: Sizes
     backend: Backend
+    obey: bool  # whether constraints count, at the equation that is being read
     constants: dict[object, Value] = field(default_factory=dict)
     moment: object = field(default_factory=object)  # see `Kernel.has_changed`
 
@@ -52,18 +53,28 @@ class Context:
         small = literal and np.ndim(contents) == 0
         key = (aval.dtype, np.asarray(contents).tobytes()) if small else id(contents)
         if key not in self.constants:
-            self.constants[key] = Value(aval, contents)
+            self.constants[key] = Value(aval, compat.without_mesh(contents))
         return self.constants[key]
 
 
 class Builder:
-    def __init__(self, context: Context, params: list[Value], origin: Origin) -> None:
-        self.context, self.block, self.origin = context, Block(params), origin
+    def __init__(
+        self, context: Context, params: list[Value], origin: Origin, manual: Axes = ()
+    ) -> None:
+        self.context = context
+        self.block = Block(params)
+        self.origin = origin
+        self.manual = manual  # the axes of the user's `shard_map`s around the block
         self.facts: dict[Value, Any] = {}  # for rewrites to remember what they have worked out
         self._seen: dict[object, list[Value]] = {}
 
-    def nested(self, params: list[Value]) -> Builder:
-        return Builder(self.context, params, self.origin)
+    def nested(self, params: list[Value], manual: Axes = ()) -> Builder:
+        return Builder(self.context, params, self.origin, self.manual + manual)
+
+    @property
+    def free_axes(self) -> Axes:
+        """Those over which the block can be sharded."""
+        return tuple(axis for axis in self.context.sizes.sharding_axes if axis not in self.manual)
 
     def constant(self, contents: Any, dtype: Any) -> Value:
         array = np.asarray(contents, dtype)
@@ -129,11 +140,15 @@ class Builder:
         outputs = [Value(var.aval) for var in eqn.outvars]
         name, params = eqn.primitive.name, eqn.params | params
         key = "jaxpr" if name in ("reduce", "reduce_window") else "update_jaxpr"
-        if params.get(key) is not None and outputs[0].aval.sharding.mesh.explicit_axes:
-            params[key] = without_explicit_types(params[key])
+        if params.get(key) is not None:
+            mesh = outputs[0].aval.sharding.mesh
+            if mesh.explicit_axes or mesh.manual_axes:
+                params[key] = without_mesh_types(params[key])
         op = Op(name, inputs, outputs, params, self.origin, eqn.primitive)
         opaque = any(value.dtype is None for value in inputs + outputs)
         op.has_effects = opaque or bool(eqn.effects and compat.observable_effects(eqn))
+        # One that uses a named axis, and has no rule, may need a region typed as the user's was.
+        op.has_effects |= bool(self.manual and eqn.effects and name not in RULES)
         op.outside = name in _OUTSIDE or (op.has_effects and name != "local_call")
         # Interpreting a kernel replays the mesh that it was traced under, which was not manual.
         op.outside |= name == "pallas_call" and bool(params["interpret"])

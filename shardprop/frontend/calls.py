@@ -15,17 +15,20 @@ from jax.sharding import NamedSharding, PartitionSpec
 from shardprop.frontend.builder import Builder, Rewrite
 from shardprop.frontend.regions import barrier
 from shardprop.ir.graph import Op, Value
-from shardprop.sharding.layout import Pin, Sizes
+from shardprop.sharding.layout import Layout, Pin, Sizes
+
+# The named scope of the constraints that stand for the pins of an inner `sp.jit`.
+PIN_SCOPE = "shardprop_pin"
 
 
 def constrain(builder: Builder, value: Value, pin: Pin) -> Value:
-    if len(pin.open) == len(value.shape):
+    if len(pin.open) == len(value.shape) and not pin.barred:
         return value
     op = Op("constraint", [value], [value.like()], {"pin": pin}, builder.origin, pins=[pin])
     return builder.add(op)[0]
 
 
-def _parse(builder: Builder, value: Value, spec: PartitionSpec) -> Pin:
+def parse_spec(builder: Builder, value: Value, spec: PartitionSpec) -> Pin:
     where = f"the sharding at {builder.origin.source()}"
     return Pin.parse(spec, value.shape, builder.context.sizes, where)
 
@@ -41,24 +44,51 @@ def _is_ours(builder: Builder, sharding: Any) -> bool:
 
 def _obey(builder: Builder, values: Sequence[Value], shardings: Sequence[Any]) -> list[Value]:
     return [
-        constrain(builder, value, _parse(builder, value, sharding.spec))
+        constrain(builder, value, parse_spec(builder, value, sharding.spec))
         if _is_ours(builder, sharding) and not value.opaque
         else value
         for value, sharding in zip(values, shardings)
     ]
 
 
+def _is_ignored(builder: Builder, eqn: Any) -> bool:
+    return not builder.context.obey and PIN_SCOPE not in str(eqn.source_info.name_stack)
+
+
 def _constraint(key: str, builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
     shardings = eqn.params[key] if isinstance(eqn.params[key], tuple) else [eqn.params[key]]
     if all(sharding is None or _is_ours(builder, sharding) for sharding in shardings):
-        return _obey(builder, inputs, shardings)
+        dropped = key == "sharding" and _is_ignored(builder, eqn)
+        return inputs if dropped else _obey(builder, inputs, shardings)
     return None
 
 
 def _reshard(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     """It speaks of Explicit axes only. JAX also emits it on meshes that have none."""
-    sharding = eqn.params["dst_sharding"]
-    return _obey(builder, inputs, [sharding]) if sharding.mesh.explicit_axes else inputs
+    sharding, (x,) = eqn.params["dst_sharding"], inputs
+    if (
+        not sharding.mesh.explicit_axes
+        or _is_ignored(builder, eqn)
+        or not _is_ours(builder, sharding)
+    ):
+        return inputs
+    layout = parse_spec(builder, x, sharding.spec).layout
+    return [
+        constrain(
+            builder,
+            x,
+            Pin.typed(Layout(layout.dims), sharding.mesh.explicit_axes, builder.free_axes),
+        )
+    ]
+
+
+def _planned_call(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
+    """An inner `sp.jit` may ignore its own constraints."""
+    context, obey = builder.context, builder.context.obey
+    context.obey = obey and eqn.params["setting"].obey
+    outputs = builder.inline(eqn.params["jaxpr"], inputs)
+    context.obey = obey
+    return outputs
 
 
 def _jit(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
@@ -97,18 +127,6 @@ def _high_primitive(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Val
     return builder.call(partial(eqn.primitive.to_lojax, **eqn.params), *inputs)
 
 
-def _shard_map(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
-    """The user's own manual region stays as written, with its specs as pins."""
-    outputs = builder.keep(eqn, inputs)
-    if Sizes(eqn.params["mesh"].shape) == builder.context.sizes:
-        op, specs = builder.block.ops[-1], (*eqn.params["in_specs"], *eqn.params["out_specs"])
-        op.pins = [
-            Pin.free(0) if value.opaque else _parse(builder, value, spec)
-            for value, spec in zip(op.tensors, specs)
-        ]
-    return outputs
-
-
 def _local_call(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
     """A kernel that can no longer be traced as it was called is planned from its first trace."""
     if eqn.params["kernel"].has_changed(builder.context.moment):
@@ -131,18 +149,17 @@ _BODIES = {
     "remat_opt": "fwd_jaxpr",
     "composite": "jaxpr",
     "xla_metadata_call": "jaxpr",
-    "planned_call": "jaxpr",
 }
 
 REWRITES: dict[str, Rewrite] = {
     **{name: partial(_call, key) for name, key in _BODIES.items()},
     **dict.fromkeys(("copy", "stop_gradient", "name", "stage"), _identity),
     "jit": _jit,
+    "planned_call": _planned_call,
     "remat2": _checkpoint,
     "custom_linear_solve": _linear_solve,
     "call_hi_primitive": _high_primitive,
     "local_call": _local_call,
-    "shard_map": _shard_map,
     "sharding_constraint": partial(_constraint, "sharding"),
     "reshard": _reshard,
     "device_put": partial(_constraint, "devices"),

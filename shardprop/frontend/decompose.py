@@ -10,6 +10,7 @@ from jax import lax
 
 from shardprop.frontend.builder import Builder, Rewrite
 from shardprop.ir.graph import Value
+from shardprop.rules.collectives import SUMS, named_axes
 
 
 def _fft(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
@@ -43,13 +44,16 @@ def _reshape(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | N
 
 def _over_mapped_axes(reduce: Any, builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     """A collective over the axis of a `vmap` is a reduction over a dimension."""
-    return builder.call(lambda *xs: [reduce(x, eqn.params["axes"]) for x in xs], *inputs)
+    named = named_axes(eqn.params)
+    if dims := [axis for axis in eqn.params["axes"] if axis not in named]:
+        inputs = builder.call(lambda *xs: [reduce(x, dims) for x in xs], *inputs)
+    return builder.keep(eqn, inputs, axes=named) if named else inputs
 
 
 REWRITES: dict[str, Rewrite] = {
     "fft": _fft,
     "reshape": _reshape,
-    "psum": partial(_over_mapped_axes, lax.reduce_sum),
+    **dict.fromkeys(SUMS, partial(_over_mapped_axes, lax.reduce_sum)),
     "pmax": partial(_over_mapped_axes, lax.reduce_max),
     "pmin": partial(_over_mapped_axes, lax.reduce_min),
 }

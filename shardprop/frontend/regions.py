@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -16,7 +17,7 @@ from shardprop.ir.graph import Block, Op, Role, Use, Value, port
 _VIEWS = "transpose", "reshape", "squeeze", "broadcast_in_dim"
 
 
-def _region(
+def add_region(
     builder: Builder,
     name: str,
     fed: Sequence[Op],
@@ -37,7 +38,7 @@ def _region(
     return outputs
 
 
-def _yield(block: Block, ports: Sequence[Op], values: Sequence[Value]) -> None:
+def add_results(block: Block, ports: Sequence[Op], values: Sequence[Value]) -> None:
     for each, value in zip(ports, values, strict=True):
         block.results.append(Use(each, len(each.inputs)))
         each.inputs.append(value)
@@ -83,7 +84,7 @@ def _hoist(builder: Builder, blocks: Sequence[Block], consts: Sequence[Op]) -> l
 
 def barrier(builder: Builder, values: Sequence[Value]) -> list[Value]:
     ports = _entries(builder, values, Role.BARRIER)
-    return _region(builder, "barrier", ports, ports)
+    return add_region(builder, "barrier", ports, ports)
 
 
 def _scan(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
@@ -92,7 +93,7 @@ def _scan(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     if not params["length"]:
         empty = [var.aval for var in eqn.outvars[carried:]]
         return inputs[fixed : fixed + carried] + builder.call(
-            lambda: [lax.full_like(a, 0) for a in empty]
+            lambda: [jnp.zeros(a.shape, a.dtype) for a in empty]
         )
     consts = _entries(builder, inputs[:fixed], Role.CONSTANT)
     carries = _entries(builder, inputs[fixed : fixed + carried], Role.CARRY, 2)
@@ -101,13 +102,13 @@ def _scan(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     ]
     stacks = [port([], [Value(var.aval)], origin, Role.STACKED) for var in eqn.outvars[carried:]]
     body = builder.nested([each.outputs[0] for each in consts + carries + slices])
-    _yield(body.block, carries + stacks, body.inline(params["jaxpr"], body.block.params))
+    add_results(body.block, carries + stacks, body.inline(params["jaxpr"], body.block.params))
     body.block.trips = params["length"]
     consts += _hoist(builder, [body.block], consts)
     fed = consts + carries + slices
     options = {key: params[key] for key in ("length", "reverse", "unroll")}
     counts = {"consts": len(consts), "carries": carried}
-    return _region(builder, "scan", fed, carries + stacks, [body.block], **counts, **options)
+    return add_region(builder, "scan", fed, carries + stacks, [body.block], **counts, **options)
 
 
 def _while(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
@@ -122,16 +123,16 @@ def _while(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
         return inside.inline(params["cond_jaxpr"], values[:tests] + values[fixed:])[0]
 
     going, decision = predicate(test), port([], [], builder.origin, Role.PREDICATE)
-    _yield(test.block, [decision], [going])
+    add_results(test.block, [decision], [going])
     updated = body.inline(params["body_jaxpr"], body.block.params[tests:])
     if going.shape:  # a vmapped loop: those that have finished keep their state
         active = predicate(body)
         pairs = zip(updated, body.block.params[fixed:])
         updated = [body.call(_select_rows, active, new, old)[0] for new, old in pairs]
-    _yield(body.block, carries, updated)
+    add_results(body.block, carries, updated)
     consts += _hoist(builder, [test.block, body.block], consts)
     test.block.trips = body.block.trips = _counted_trips(going)
-    outputs = _region(
+    outputs = add_region(
         builder, "while", consts + carries, carries, [test.block, body.block], consts=len(consts)
     )
     builder.block.ops[-1].ports = [*consts, *carries, decision]
@@ -168,10 +169,10 @@ def _cond(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     blocks = []
     for number, branch in enumerate(branches):
         inside = builder.nested([each.outputs[number] for each in fed])
-        _yield(inside.block, results, inside.inline(branch, inside.block.params))
+        add_results(inside.block, results, inside.inline(branch, inside.block.params))
         blocks.append(inside.block)
     chooser = port([index], [], builder.origin, Role.PREDICATE)
-    return _region(builder, "cond", [chooser, *fed], results, blocks)
+    return add_region(builder, "cond", [chooser, *fed], results, blocks)
 
 
 def _platform_index(builder: Builder, platforms: Sequence[Sequence[str] | None]) -> int:

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
 from shardprop.frontend.builder import Builder, Rewrite
@@ -131,7 +133,8 @@ def _split(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     parts = iter(join(builder, dim, [[(x, start, n)] for start, n in zip(starts, sizes) if n]))
     avals = (var.aval for var in eqn.outvars)
     return [
-        next(parts) if a.size else builder.call(lambda a=a: lax.full_like(a, 0))[0] for a in avals
+        next(parts) if a.size else builder.call(partial(jnp.zeros, a.shape, a.dtype))[0]
+        for a in avals
     ]
 
 

@@ -96,7 +96,7 @@ def _framed(
 
 def reframe(builder: Builder, result: Value) -> Value:
     """An equation's result, as a slice of a grid if it combines different slices of such grids."""
-    if not result.producer or not result.shape:
+    if not result.producer or not result.shape or (builder.manual and not builder.free_axes):
         return result
     found = _windows_of_result(builder, result.producer.op)
     if found is None:

@@ -18,9 +18,9 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], mesh: AbstractMesh) -> tu
         return jax.make_jaxpr(fn, return_shape=True)(*args)
 
 
-def without_explicit_types(combiner: Any) -> Any:
-    """The function of scalars that a scatter or a reduction holds, with no mesh in its types. JAX
-    would lower Explicit ones to constraints, which a manual region refuses."""
+def without_mesh_types(combiner: Any) -> Any:
+    """The function of scalars that a scatter or a reduction holds, with no mesh in its types.
+    Explicit and Manual ones are at odds with the manual region in which it will run."""
     jaxpr, _ = compat.open_jaxpr(combiner)
     scalars = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
     closed, _ = trace(partial(_evaluate, combiner), scalars, AbstractMesh((), ()))
@@ -37,7 +37,7 @@ def _evaluate(closed: Any, *operands: Any) -> list[Any]:
 
     for eqn in jaxpr.eqns:
         primitive, inputs = eqn.primitive, read(eqn.invars)
-        if primitive.name == "reshard":
+        if primitive.name in ("reshard", "pvary"):
             results = inputs
         elif primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
             results = _evaluate(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], *inputs)

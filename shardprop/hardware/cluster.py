@@ -22,9 +22,10 @@ class Send(NamedTuple):
     times: int = 1
 
     @staticmethod
-    def ring(kind: str, axes: Axes, operand_bytes: float, sizes: Sizes) -> Send:
-        """A collective that each device enters with `operand_bytes`."""
-        count = sizes.count(axes)
+    def ring(kind: str, axes: Axes, operand_bytes: float, sizes: Sizes, count: int = 0) -> Send:
+        """A collective that each device enters with `operand_bytes`, in groups of `count` if those
+        are not the whole of `axes`."""
+        count = count or sizes.count(axes)
         passes = {"all_gather": count, "all_reduce": 2}.get(kind, 1)
         return Send(kind, axes, operand_bytes * passes * (count - 1) / count)
 

@@ -91,7 +91,7 @@ class Fingerprint:
         aliases: dict[Any, Any] = {}
         for eqn in jaxpr.eqns:
             operands = [self._source(atom, aliases) for atom in eqn.invars]
-            if not self.layouts and eqn.primitive.name == "reshard":
+            if not self.layouts and _only_retypes(eqn):
                 aliases[eqn.outvars[0]] = operands[0]
                 continue
             line = eqn.primitive.name, self.of(eqn.params), compat.is_partitionable(eqn)
@@ -101,3 +101,9 @@ class Fingerprint:
     @staticmethod
     def _source(atom: Any, aliases: Mapping[Any, Any]) -> Any:
         return atom if isinstance(atom, compat.Literal) else aliases.get(atom, atom)
+
+
+def _only_retypes(eqn: Any) -> bool:
+    """Under Explicit axes, whether JAX emits one of these depends on its operand's layout."""
+    name = eqn.primitive.name
+    return name == "reshard" or (name == "reduce_sum" and not eqn.params["axes"])

@@ -13,7 +13,7 @@ import jax
 
 from shardprop import compat
 from shardprop.ir.origin import Origin
-from shardprop.sharding.layout import Pin, Shape
+from shardprop.sharding.layout import Axes, Pin, Shape
 
 # What planning assumes of a loop whose length is only known when it runs. It is a guess: enough
 # trips that a reshard is worth hoisting, and few enough that the code around the loop still counts.
@@ -31,6 +31,8 @@ class Role(enum.StrEnum):
     PREDICATE = "predicate"  # says whether a loop goes on, or which branch runs
     BRANCH = "branch"  # a result of whichever branch runs
     BARRIER = "barrier"  # passes through a checkpoint, or another optimisation barrier
+    ENTER = "enter"  # from a value to its block in the user's `shard_map`
+    EXIT = "exit"  # and back
     KEPT = "kept"  # a holder: how a value waits for its several readers
 
 
@@ -159,13 +161,15 @@ class Block:
             else:
                 yield op
 
+    def values(self) -> list[Value]:
+        """Those that it defines."""
+        return self.params + [value for op in self.ops for value in op.outputs]
+
     def count_trips(self, trips: float = 1.0) -> None:
         """Tell each value how often it is computed, if this block runs `trips` times."""
-        for value in self.params:
+        for value in self.values():
             value.trips = trips
         for op in self.ops:
-            for value in op.outputs:
-                value.trips = trips
             for inner in op.blocks:
                 inner.count_trips(trips * expected_trips(op, inner))
 
@@ -252,12 +256,26 @@ class Graph:
         return {op: index for index, op in enumerate(self.nodes)}
 
     @cached_property
+    def barred(self) -> dict[Op, Axes]:
+        """The axes that a node may not claim, because a region around it has taken them."""
+        barred: dict[Op, Axes] = {}
+        for region in self.body.regions():
+            if axes := region.params.get("barred"):
+                nodes = [*region.ports, *(op for block in region.blocks for op in block.walk())]
+                inside = [block for each in region.blocks for block in each.blocks()]
+                values = [value for block in inside for value in block.values()]
+                nodes += [self.holders[value] for value in values if value in self.holders]
+                for op in nodes:
+                    barred[op] = (*barred.get(op, ()), *axes)
+        return barred
+
+    @cached_property
     def scans(self) -> list[Op]:
         return [region for region in self.body.regions() if region.name == "scan"]
 
     @cached_property
     def regions(self) -> dict[Op, Op]:
-        """The loop, branch or barrier that each port inside the program belongs to."""
+        """The loop, branch, barrier or `shard_map` that each port inside the program belongs to."""
         return {each: region for region in self.body.regions() for each in region.ports}
 
 

@@ -15,7 +15,8 @@ from shardprop import compat
 
 _OURS = str(Path(__file__).parents[1]) + "/"
 _JAX = str(Path(jax.__file__).parent) + "/"
-_LIBRARIES = (_JAX, _OURS, *(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib")))
+_PACKAGES = sysconfig.get_path("purelib") + "/"
+_LIBRARIES = _JAX, _OURS, _PACKAGES, sysconfig.get_path("stdlib") + "/"
 _TRACER = _OURS + "frontend/trace.py"
 
 
@@ -45,6 +46,17 @@ class Origin(NamedTuple):
         """`file:line` of the user's own code, or of the library if it holds the whole function."""
         _, code, offset = self._frame()
         return _line(code, offset) if code else ""
+
+    def library(self) -> str:
+        """The installed package whose code called JAX here, or nothing if the user's own did."""
+        traceback = self.eqn and self.eqn.source_info.traceback
+        for code in traceback.raw_frames()[0] if traceback else ():
+            file = code.co_filename
+            if not is_library(file) or file == _TRACER:
+                break
+            if file.startswith(_PACKAGES) and not file.startswith((_JAX, _OURS)):
+                return Path(file.removeprefix(_PACKAGES)).parts[0].removesuffix(".py")
+        return ""
 
     def _frame(self) -> tuple[Any, Any, int]:
         """A traceback ends where its jaxpr was traced, so a library's goes on in its caller's."""

@@ -26,6 +26,7 @@ from shardprop.schedule.program import (
     Compute,
     Cond,
     Instruction,
+    Manual,
     Program,
     Reshard,
     Scan,
@@ -136,6 +137,9 @@ class Emitter:
                 return _cast(as_array(operands[0], each.inputs[0].dtype), each.outputs[0])
             case Barrier():
                 return lax.optimization_barrier(operands)
+            case Manual():
+                results = bodies[0](*map(self._as_shard, operands, each.body.params))
+                return list(map(self._as_shard, results, each.outputs))
             case Scan():
                 return run_scan(each, bodies[0], operands)
             case While():
@@ -159,6 +163,11 @@ class Emitter:
         read = reshards[0].inputs[0].read
         results = run_together(steps, self.sizes, self.backend, operands, read)
         return [_cast(x, each.outputs[0]) for x, each in zip(results, reshards)]
+
+    def _as_shard(self, x: Any, sharded: ShardedValue) -> Any:
+        """An empty value is never cut, so its shape on one side of a `Manual` is not the
+        other's."""
+        return x if sharded.value.size else jnp.zeros(sharded.value.shape, sharded.value.dtype)
 
     def _flags(self, loop: While) -> Shard:
         (going,), (use,) = loop.test.results, loop.op.blocks[0].results

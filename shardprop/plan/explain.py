@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from shardprop.ir.graph import Graph, Op, Role, Use, Value
 from shardprop.resharding.resharder import Step
+from shardprop.rules.collectives import COLLECTIVES
 from shardprop.rules.vocabulary import Work
 from shardprop.schedule.program import Instruction, Reshard
 from shardprop.sharding.layout import Axes, Layout
@@ -37,6 +38,8 @@ _PORTS = {
     Role.SCANNED: "scan",
     Role.STACKED: "scan",
     Role.BARRIER: "checkpoint",
+    Role.ENTER: "shard_map",
+    Role.EXIT: "shard_map",
 }
 
 
@@ -51,7 +54,10 @@ class Explainer:
         while not value.name and value.producer:
             op = value.producer.op
             passes = op.name in ("convert_element_type", "constraint", "transpose", "reshape")
-            if not (passes or op.role in (Role.CONSTANT, Role.SCANNED, Role.BARRIER, Role.CARRY)):
+            if not (
+                passes
+                or op.role in (Role.CONSTANT, Role.SCANNED, Role.BARRIER, Role.CARRY, Role.ENTER)
+            ):
                 break
             value = op.inputs[0]
         return value.name
@@ -76,8 +82,10 @@ class Explainer:
             return self._resharded(result.value, instruction.step, result.owner)
         if op.name == "while":
             reason = f"a vmapped loop communicates, so {over} must agree on when it ends"
-        elif op.outside:
-            reason = f"your own {op.name} asks for it"
+        elif op.outside or op.name in COLLECTIVES:
+            library = op.origin.library()
+            owner = f"{library}'s" if library else "your own"
+            reason = f"{owner} {op.name.removesuffix('_invariant')} asks for it"
         else:
             what = self._subject(op.inputs[0], instruction.inputs[0].layout)
             reason = (

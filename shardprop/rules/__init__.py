@@ -1,6 +1,7 @@
 """How each primitive shards: one module for each family. Importing a module registers it."""
 
 from shardprop.rules import (  # noqa: F401
+    collectives,
     effects,
     elementwise,
     external,

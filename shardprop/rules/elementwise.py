@@ -101,8 +101,10 @@ def _same(shard: Shard, x: Any) -> Any:
 
 @rule("constraint")
 def _constraint(op: Op) -> Rule:
-    """As the constraint says; its unconstrained dimensions are the planner's."""
-    return Rule(aligned(op, Factor(ordered=True)), _same, work=Work.VIEW)
+    """As the constraint says; its unconstrained dimensions are the planner's. Partial sums pass
+    through."""
+    sums = {} if op.pins[0].layout.partial else linear(op, [0])
+    return Rule(aligned(op, Factor(ordered=True)) | sums, _same, work=Work.VIEW)
 
 
 @rule("port")
@@ -117,5 +119,9 @@ def _port(op: Op) -> Rule:
         return Rule(
             label(dims, dict.fromkeys(range(rank), Factor(fill=((0, False),)))), work=Work.VIEW
         )
+    if role in (Role.ENTER, Role.EXIT):  # a block must be cut evenly, to be part of the whole
+        sizes = enumerate(zip(*(value.shape for value in tensors)))
+        blocks = {d: Factor(divides=min(a, b), ordered=True) for d, (a, b) in sizes if a != b}
+        return Rule(label(dims, blocks), work=Work.VIEW)
     sums = {} if role is Role.BOUNDARY else linear(op, range(len(op.inputs)))
     return Rule(label(dims) | sums, work=Work.VIEW)

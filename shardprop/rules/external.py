@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from shardprop.hardware.cluster import Send
 from shardprop.ir.graph import Op
-from shardprop.ir.jaxprs import equations
+from shardprop.ir.jaxprs import equations, flops_of
+from shardprop.rules.collectives import COLLECTIVES, sends_of
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Rule, factors_of, label
+from shardprop.sharding.layout import Sizes
 
 
 @rule("local_call")
 def _local_call(op: Op) -> Rule:
     """The factors that its `sp.local` notation names."""
-    fn, dims, sums = (op.params[key] for key in ("fn", "dims", "summed"))
-    return Rule(factors_of(op, dims, sums), lambda shard, *operands: fn(*operands), effort=4)
+    fn, dims, sums, declared = (op.params[key] for key in ("fn", "dims", "summed", "flops"))
+    factors, whole = factors_of(op, dims, sums), flops_of(op.params["jaxpr"])
+
+    def flops(shard: Shard) -> float:
+        if declared:
+            return declared(*shard.shapes[: len(op.inputs)])
+        return whole / shard.count(*factors)
+
+    def local(shard: Shard, *operands: Any) -> Any:
+        return fn(*operands)
+
+    return Rule(factors, local, flops=flops if declared or whole else None, effort=4)
 
 
 @rule("custom_partitioning")
@@ -57,37 +70,19 @@ def _cudnn_attention(op: Op) -> Rule:
     return Rule(label(dims, {"heads": Factor(divides=key.shape[heads])}), flops=flops)
 
 
-_COLLECTIVES = {
-    **dict.fromkeys(("psum", "psum_invariant", "pmax", "pmin"), "all_reduce"),
-    **dict.fromkeys(("all_gather", "all_gather_invariant"), "all_gather"),
-    "reduce_scatter": "reduce_scatter",
-    "all_to_all": "all_to_all",
-    "ppermute": "permute",
-}
-
-
 @rule("shard_map")
 def _shard_map(op: Op) -> Rule:
-    """As its specs say."""
+    """As its specs say. This is only for one on another mesh, or with effects or callbacks. Any
+    other is planned as its operations, over the axes that it leaves automatic."""
 
     def sends(shard: Shard) -> list[Send]:
-        found = []
+        found, sizes = [], Sizes(op.params["mesh"].shape)
         for eqn, times in equations(op.params["jaxpr"]):
-            if kind := _COLLECTIVES.get(eqn.primitive.name):
-                names = eqn.params.get("axes") or eqn.params["axis_name"]
-                axes = shard.sizes.ordered(names if isinstance(names, tuple) else [names])
-                size = sum(var.aval.size * var.aval.dtype.itemsize for var in eqn.invars)
-                send = Send(kind, axes, size) if kind == "permute" else shard.send(kind, axes, size)
-                if shard.sizes.count(axes) > 1:
-                    found.append(send._replace(times=times))
+            if eqn.primitive.name in COLLECTIVES:
+                size = eqn.invars[0].aval.size * eqn.invars[0].aval.dtype.itemsize
+                for send in sends_of(eqn.primitive.name, eqn.params, size, sizes):
+                    axes = send.axes if sizes == shard.sizes else shard.sizes.sharding_axes
+                    found.append(send._replace(axes=axes, times=times))
         return found
 
-    def flops(shard: Shard) -> float:
-        return sum(
-            2 * times * eqn.outvars[0].aval.size
-            * math.prod(eqn.invars[0].aval.shape[d] for d in eqn.params["dimension_numbers"][0][0])
-            for eqn, times in equations(op.params["jaxpr"])
-            if eqn.primitive.name == "dot_general"
-        )  # fmt: skip
-
-    return Rule(sends=sends, flops=flops)
+    return Rule(sends=sends, flops=lambda shard: flops_of(op.params["jaxpr"]))

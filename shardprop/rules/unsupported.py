@@ -1,16 +1,13 @@
 """JAX's primitives that have no rule, by the reason. A test keeps this list whole."""
 
 _REASONS = {
-    "They appear only inside `shard_map`, whose body runs as it is written.": """
-        all_gather all_gather_done all_gather_invariant all_gather_reduced all_gather_reduced_start
-        all_gather_start all_to_all all_to_all_done all_to_all_start axis_index pbroadcast
-        pbroadcast_done pbroadcast_dynamic pbroadcast_start pmax_scatter pmin_scatter ppermute
-        ppermute_done ppermute_start precv preduced psend psum_done psum_invariant
-        psum_invariant_start psum_start pvary pxor ragged_all_to_all reduce_scatter
-        reduce_scatter_done reduce_scatter_start reduced_vary_cast reduced_vary_cast_p
-        unreduced_pmax unreduced_pmin unreduced_psum unreduced_psum_start unreduced_reduce_scatter
-        unreduced_reduce_scatter_start vary_unreduced_cast vary_unreduced_cast_p
-        dynamic_update_slice_async_done dynamic_update_slice_async_start
+    "They appear only inside `shard_map`, which then runs as it is written.": """
+        all_gather_done all_gather_reduced_start all_gather_start all_to_all_done all_to_all_start
+        pbroadcast_done pbroadcast_dynamic pbroadcast_start pmax_scatter pmin_scatter ppermute_done
+        ppermute_start precv psend psum_done psum_invariant_start psum_start pxor
+        reduce_scatter_done reduce_scatter_start unreduced_pmax unreduced_pmin unreduced_psum_start
+        unreduced_reduce_scatter_start dynamic_update_slice_async_done
+        dynamic_update_slice_async_start
     """,
     "JAX uses them while it differentiates or lowers, and leaves none in a traced program.": """
         accum_grad_in_ref broadcast_to call_hi_primitive_linearized create_linear custom_lin

@@ -18,6 +18,7 @@ from shardprop.schedule.program import (
     Cond,
     Fence,
     Instruction,
+    Manual,
     Program,
     Reshard,
     Scan,
@@ -79,6 +80,8 @@ class _Scheduler:
         params = op.params
         if op.name == "barrier":
             return Barrier(op, inputs, outputs)
+        if op.name == "manual":
+            return Manual(op, inputs, outputs, bodies[0])
         if op.name == "cond":
             return Cond(op, inputs, outputs, bodies)
         if op.name == "while":

@@ -219,6 +219,18 @@ class Cond(Instruction):
         return self.branches
 
 
+@dataclass(eq=False, slots=True)
+class Manual(Instruction):
+    """The user's `shard_map`. Its body's parameters and results are the very shards of its inputs
+    and outputs, seen as parts of a block."""
+
+    body: Program
+
+    @property
+    def bodies(self) -> Sequence[Program]:
+        return (self.body,)
+
+
 @dataclass(eq=False)
 class Program:
     params: list[ShardedValue]

@@ -12,6 +12,7 @@ from shardprop.schedule.program import (
     Cond,
     Instruction,
     Loop,
+    Manual,
     Program,
     Reshard,
     Scan,
@@ -86,6 +87,11 @@ def _check_layouts(each: Instruction) -> None:
             _expect(each.outputs, _layouts(each.inputs))
         case Loop():
             _check_loop(each)
+        case Manual():
+            outside, inside = each.inputs + each.outputs, each.body.params + each.body.results
+            _require(
+                [x.bytes for x in outside] == [x.bytes for x in inside], "changes a shard's size"
+            )
         case Cond():
             for branch in each.branches:
                 _expect(branch.params, _layouts(each.inputs[1:]))

@@ -153,14 +153,23 @@ class Layout(NamedTuple):
 
 
 class Pin(NamedTuple):
-    """A layout that the user asked for. The `open` dimensions are the planner's."""
+    """A layout that the user asked for. The planner may cut the `open` dimensions further,
+    by any axes but the `barred` ones."""
 
     layout: Layout
     open: tuple[int, ...] = ()
+    barred: Axes = ()
 
     @staticmethod
     def free(rank: int) -> Pin:
         return Pin(Layout.replicated(rank), tuple(range(rank)))
+
+    @staticmethod
+    def typed(layout: Layout, explicit: Axes, axes: Axes) -> Pin:
+        """What a type says: where the `explicit` ones of a mesh's `axes` are, and no more."""
+        if set(axes) <= set(explicit):
+            return Pin(layout)
+        return Pin(layout, tuple(d for d, cuts in enumerate(layout.dims) if not cuts), explicit)
 
     @staticmethod
     def parse(spec: PartitionSpec, shape: Shape, sizes: Sizes, where: str) -> Pin:

@@ -81,13 +81,17 @@ def same_devices(one: AnyMesh, other: AnyMesh) -> bool:
     )
 
 
-def find_mesh(shardings: Iterable[Any], eager: bool) -> AnyMesh:
-    """That of the first sharding with one, or of `jax.set_mesh`, or all devices on one axis."""
+def find_mesh(shardings: Iterable[Any], eager: bool) -> AnyMesh | None:
+    """That of the first sharding with one, or of `jax.set_mesh`."""
     ambient = jax.sharding.get_mesh() if eager else jax.sharding.get_abstract_mesh()
     meshes = [each.mesh for each in shardings if isinstance(each, NamedSharding)] + [ambient]
     named = [mesh for mesh in meshes if not mesh.empty]
     found = next((mesh for mesh in named if isinstance(mesh, Mesh)), named[0] if named else None)
-    return check_mesh(found or Mesh(np.array(jax.devices()), ("devices",)))
+    return found and check_mesh(found)
+
+
+def default_mesh() -> Mesh:
+    return Mesh(np.array(jax.devices()), ("devices",))
 
 
 def layout_on(sharding: Any, shape: Shape, mesh: AnyMesh) -> Layout | None:

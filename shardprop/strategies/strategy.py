@@ -125,10 +125,10 @@ class StrategySpace:
     """The strategies of every operation that is like `op`. Each is made when it is first asked for.
 
     Attributes:
-        ruled: whether the primitive has a rule. If not, `rule` is one that shards nothing.
+        ruled: whether the primitive has a rule, or needs none. Without one, `rule` shards nothing.
         labels, factors: the rule's, less those that a pin has settled.
         base: each tensor's layout before any claim: its pin's, or else replicated.
-        axes: those that may be claimed, which no pin uses.
+        axes: those that may be claimed, which no pin uses or bars.
     """
 
     op: Op
@@ -226,7 +226,7 @@ class StrategySpace:
             cuts = self._known_cuts[key]
             if cuts is None:
                 return None
-            dims[tensor][dim] = cuts
+            dims[tensor][dim] += cuts
         return tuple([Layout(tuple(d), tuple(sorted(p))) for d, p in zip(dims, partial)])
 
     def _cuts(self, size: int, claims: Claims) -> Cuts | None:
@@ -261,7 +261,9 @@ class StrategySpace:
         return tuple(cuts)
 
 
-def strategy_space(op: Op, rule: Rule | None, sizes: Sizes, backend: Backend) -> StrategySpace:
+def strategy_space(
+    op: Op, rule: Rule | None, sizes: Sizes, backend: Backend, barred: Axes
+) -> StrategySpace:
     shapes = [value.shape for value in op.tensors]
     base = [Layout.replicated(len(shape)) for shape in shapes]
     factors: Mapping[Label, Factor] = rule.factors if rule else {}
@@ -273,17 +275,19 @@ def strategy_space(op: Op, rule: Rule | None, sizes: Sizes, backend: Backend) ->
             if all(place.dim in pin.open for place in factor.places if place.tensor == tensor)
         }
     pinned = {axis for layout in base for axis in layout.cut_axes + layout.partial}
+    pinned.update(barred, *(pin.barred for pin in op.pins))
+    axes = [axis for axis in sizes.sharding_axes if axis not in pinned]
     return StrategySpace(
         op,
         sizes,
         backend,
         rule=rule or Rule(),
-        ruled=rule is not None,
+        ruled=rule is not None or (bool(barred) and not axes),
         labels=list(factors),
         factors=list(factors.values()),
         shapes=shapes,
         base=tuple(base),
-        axes=[axis for axis in sizes.sharding_axes if axis not in pinned],
+        axes=axes,
     )
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import scalar_bits, scale_of
-from shardprop.ir.graph import Op
+from shardprop.ir.graph import Graph, Op
 from shardprop.rules.registry import rule_for
 from shardprop.sharding.layout import Sizes
 from shardprop.strategies.strategy import StrategySpace, strategy_space
@@ -14,15 +14,16 @@ from shardprop.strategies.strategy import StrategySpace, strategy_space
 StrategyTable = Mapping[Op, StrategySpace]
 
 
-def strategy_table(nodes: Iterable[Op], sizes: Sizes, backend: Backend) -> StrategyTable:
+def strategy_table(graph: Graph, sizes: Sizes, backend: Backend) -> StrategyTable:
     """A model's layers repeat the same few hundred operations, so their costs are shared too."""
     spaces: dict[object, StrategySpace] = {}
     table = {}
-    for op in nodes:
-        key = _signature(op)
+    for op in graph.nodes:
+        barred = graph.barred.get(op, ())
+        key = _signature(op), barred
         space = spaces.get(key)
         if space is None:
-            space = spaces[key] = strategy_space(op, rule_for(op), sizes, backend)
+            space = spaces[key] = strategy_space(op, rule_for(op), sizes, backend, barred)
         table[op] = space
     return table
 

@@ -59,7 +59,7 @@ def _infer(
     graph = simplify(build_graph(closed, sizes, CPU, Boundary.free(closed)))
     for end in [*graph.arguments, *graph.results]:
         end.role = Role.KEPT  # these need not be storable as plain arrays
-    table = strategy_table(graph.nodes, sizes, CPU)
+    table = strategy_table(graph, sizes, CPU)
     operands = [end.outputs[0] for end in graph.arguments]
     results = [end.inputs[0] for end in graph.results]
     pairs = zip(operands, inputs) if outputs is None else zip(results, outputs)

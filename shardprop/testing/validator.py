@@ -68,7 +68,7 @@ def check_rule(
     cluster = Cluster.of(mesh, hardware_for(mesh, None))
     closed, _ = trace(fn, args, mesh.abstract_mesh)
     graph = simplify(build_graph(closed, cluster.sizes, cluster.backend, Boundary.free(closed)))
-    table = strategy_table(graph.nodes, cluster.sizes, cluster.backend)
+    table = strategy_table(graph, cluster.sizes, cluster.backend)
     resharder = Resharder(cluster)
     if unruled := sorted({op.name for op in graph.nodes if not table[op].ruled}):
         raise ShardingError(
