@@ -15,9 +15,9 @@ import shardprop as sp
 from shardprop.frontend.build import Boundary, build_graph
 from shardprop.hardware.backend import CPU, backend_for
 from shardprop.ir.digest import digest
-from shardprop.passes.broadcasts import unshare_broadcasts
 from shardprop.passes.casts import hoist_casts
 from shardprop.passes.dead_code import drop_dead_code
+from shardprop.passes.expansions import unshare_expansions
 from shardprop.schedule import deadlines, program
 from shardprop.schedule.printer import show
 from shardprop.schedule.program import Compute, Scan, Start, Wait
@@ -41,7 +41,7 @@ def outline(graph):
     return [(op, [(v, v.producer, v.trips) for v in op.tensors], dict(op.params)) for op in ops]
 
 
-@pytest.mark.parametrize("run_pass", [hoist_casts, drop_dead_code, unshare_broadcasts])
+@pytest.mark.parametrize("run_pass", [hoist_casts, drop_dead_code, unshare_expansions])
 def test_a_pass_leaves_its_argument_as_it_was(run_pass):
     closed = jax.make_jaxpr(has_work_for_every_pass)(struct(3, 8, 8), struct(8, 8))
     graph = build_graph(closed, Sizes(x=2), CPU, Boundary.free(closed))

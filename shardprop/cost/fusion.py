@@ -26,16 +26,25 @@ from shardprop.schedule.program import (
 # itself. A guess at XLA's rule: it admits a bias or a scale beside the operand, and no second
 # array.
 _MOST_GROWTH = 1.1
+# XLA unrolls a reduction of so few elements, such as a distance in space, into its reader's loop.
+# A guess; it is seen to for three.
+_SHORT = 8
 
 
 def work_of(instruction: Instruction) -> Work:
     if isinstance(instruction, Compute):
-        return instruction.strategy.space.rule.work
+        work = instruction.strategy.space.rule.work
+        return Work.FUSED if work is Work.REDUCE and _is_short(instruction) else work
     if isinstance(instruction, Cast):
         return Work.FUSED
     if isinstance(instruction, Reshard) and not instruction.step.communicates:
         return Work.FUSED
     return Work.KERNEL
+
+
+def _is_short(reduction: Compute) -> bool:
+    (operand, *_), (result, *_) = reduction.inputs, reduction.outputs
+    return operand.value.size <= _SHORT * result.value.size and not reduction.strategy.effort.sends
 
 
 def is_renaming(instruction: Instruction) -> bool:

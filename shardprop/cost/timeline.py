@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from shardprop.hardware.backend import is_narrow_float
 from shardprop.hardware.cluster import Cluster, Send
-from shardprop.ir.graph import expected_trips
 from shardprop.schedule.program import Compute, Cond, Instruction, Program, Reshard, Start, While
 
 
@@ -131,4 +130,4 @@ def _add_region(timeline: Timeline, region: Instruction, cluster: Cluster) -> No
             reported = 1 if body is dearest else 0
         else:
             reported = 1 if block.trips is None else block.trips
-        timeline.add_body(body, reported, expected_trips(region.op, block))
+        timeline.add_body(body, reported, block.expected_trips)

@@ -16,7 +16,7 @@ from jax import lax
 from shardprop.frontend.builder import Builder, Rewrite
 from shardprop.frontend.grids import Grid
 from shardprop.frontend.slices import is_join, ranges_of
-from shardprop.ir.constants import known
+from shardprop.ir.constants import known_indices
 from shardprop.ir.graph import Value
 from shardprop.rules.lookups import window_shape
 
@@ -45,8 +45,8 @@ def _constant_columns(indices: Value, numbers: Any, indexed: Sequence[int]) -> d
     if numbers.operand_batching_dims or not indices.size:
         return {}
     if columns := _columns(indices, indexed):
-        contents = [known(column) for column in columns.values()]
-    elif (whole := known(indices)) is not None:
+        contents = [known_indices(column) for column in columns.values()]
+    elif (whole := known_indices(indices)) is not None:
         contents = [whole.take([i], -1, mode="clip") for i in range(len(indexed))]
     else:
         return {}
@@ -55,7 +55,7 @@ def _constant_columns(indices: Value, numbers: Any, indexed: Sequence[int]) -> d
 
 def _counting_dim(column: Value) -> int | None:
     """The dimension along which a column of indices is an `arange`."""
-    contents = known(column)
+    contents = known_indices(column)
     if contents is None or contents.size < 2 or contents.size not in contents.shape:
         return None
     counts = np.array_equal(contents.ravel(), np.arange(contents.size))

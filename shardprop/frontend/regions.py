@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from shardprop import compat
+from shardprop.frontend.branches import count_shares, guess_shares, start_and_step
 from shardprop.frontend.builder import Builder, Rewrite
 from shardprop.ir.constants import known
 from shardprop.ir.graph import Block, Op, Role, Use, Value, port
@@ -104,6 +105,7 @@ def _scan(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     body = builder.nested([each.outputs[0] for each in consts + carries + slices])
     add_results(body.block, carries + stacks, body.inline(params["jaxpr"], body.block.params))
     body.block.trips = params["length"]
+    count_shares(body.block, carries + slices)
     consts += _hoist(builder, [body.block], consts)
     fed = consts + carries + slices
     options = {key: params[key] for key in ("length", "reverse", "unroll")}
@@ -132,6 +134,7 @@ def _while(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     add_results(body.block, carries, updated)
     consts += _hoist(builder, [test.block, body.block], consts)
     test.block.trips = body.block.trips = _counted_trips(going)
+    count_shares(body.block, carries)
     outputs = add_region(
         builder, "while", consts + carries, carries, [test.block, body.block], consts=len(consts)
     )
@@ -149,15 +152,11 @@ def _counted_trips(going: Value) -> int | None:
     if going.shape or not test or test.name != "lt" or not test.inputs[0].producer:
         return None
     carry = test.inputs[0].producer.op
-    if carry.role is not Role.CARRY or not carry.inputs[1].producer:
+    counts = carry.role is Role.CARRY and start_and_step(carry, carry.outputs[1])
+    limit = known(test.inputs[1])
+    if not counts or limit is None or counts[1] <= 0:
         return None
-    increment = carry.inputs[1].producer.op
-    if increment.name != "add" or increment.inputs[0] is not carry.outputs[1]:
-        return None
-    start, limit, step = map(known, (carry.inputs[0], test.inputs[1], increment.inputs[1]))
-    if start is None or limit is None or step is None or step.dtype.kind != "i" or step <= 0:
-        return None
-    return len(range(int(start), int(limit), int(step)))
+    return len(range(counts[0], int(limit), counts[1]))
 
 
 def _cond(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
@@ -171,6 +170,7 @@ def _cond(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
         inside = builder.nested([each.outputs[number] for each in fed])
         add_results(inside.block, results, inside.inline(branch, inside.block.params))
         blocks.append(inside.block)
+    guess_shares(index, blocks)
     chooser = port([index], [], builder.origin, Role.PREDICATE)
     return add_region(builder, "cond", [chooser, *fed], results, blocks)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,16 +14,68 @@ import numpy as np
 from shardprop import compat
 from shardprop.ir.graph import Op, Role, Value
 
-# Bounds on the time and the recursion that folding takes. Beyond them, a value counts as unknown.
-_MOST_ELEMENTS = 1 << 20
-_MOST_DEPTH = 32
+# Bounds on the elements of one folded value. Scales and zeros are asked for everywhere, and are
+# kept with the graph. Indices are asked for by lookups alone, and are not kept.
+_MOST_KEPT = 1 << 12
+_MOST_INDICES = 1 << 20
+_MOST_STEPS = 64  # of folding one array of indices, which bounds its time and memory
+
+Contents = np.ndarray | None
 
 
-def known(value: Value, depth: int = 0) -> np.ndarray | None:
-    """A value's contents, if constant. Dimensions along which it only repeats have size 1."""
-    if value.folded is ...:
-        value.folded = _fold(value, depth) if depth < _MOST_DEPTH else None
+def known(value: Value) -> Contents:
+    """A value's contents, if constant and small. Dimensions along which it only repeats have size
+    1, so a broadcast is small."""
+    pending = [value]
+    while pending:
+        top = pending[-1]
+        if top.folded is not ...:
+            pending.pop()
+            continue
+        sources = _sources(top)
+        # One at a time, because the first that is unknown settles it.
+        blocking = next((each for each in sources if not isinstance(each.folded, np.ndarray)), None)
+        if blocking is None:
+            top.folded = _fold(top, [each.folded for each in sources], _MOST_KEPT)
+        elif blocking.folded is None:
+            top.folded = None
+        else:
+            pending.append(blocking)
     return value.folded
+
+
+def known_indices(value: Value) -> Contents:
+    """Like `known`, for a value that may be large."""
+    found: dict[Value, np.ndarray] = {}
+    pending = [value]
+    while pending and len(found) + len(pending) <= _MOST_STEPS:
+        top = pending[-1]
+        contents = known(top)
+        if contents is None:
+            sources = _sources(top)
+            if missing := [each for each in sources if each not in found]:
+                pending.append(missing[0])
+                continue
+            contents = _fold(top, [found[each] for each in sources], _MOST_INDICES)
+        if contents is None:
+            return None
+        found[pending.pop()] = contents
+    return found.get(value)
+
+
+def over_trips(ops: Sequence[Op], counters: Mapping[Value, np.ndarray]) -> dict[Value, np.ndarray]:
+    """The scalars of a loop's body that follow from its counters, with an entry for each trip."""
+    found = dict(counters)
+    for op in ops:
+        scalars = not any(value.shape for value in op.tensors)
+        if op.name in _FOLDS and scalars and not found.keys().isdisjoint(op.inputs):
+            operands = [found[each] if each in found else known(each) for each in op.inputs]
+            contents = [each for each in operands if each is not None]
+            if len(contents) == len(operands):
+                result = _fold(op.outputs[0], contents, _MOST_INDICES)
+                if result is not None:
+                    found[op.outputs[0]] = result
+    return found
 
 
 def scale_of(value: Value, inverted: bool = False) -> int | None:
@@ -50,36 +102,43 @@ def scalar_bits(value: Value) -> bytes | None:
     return None if contents is None else contents.tobytes()
 
 
-def _fold(value: Value, depth: int) -> np.ndarray | None:
+def _sources(value: Value) -> list[Value]:
+    """What folding a value needs. Nothing, if it is a literal or cannot be folded."""
+    if value.producer is None:
+        return []
+    op = value.producer.op
+    if op.role in (Role.CONSTANT, Role.BARRIER):
+        return op.inputs[:1]
+    return op.inputs if op.name in _FOLDS else []
+
+
+def _fold(value: Value, operands: Sequence[np.ndarray], most: int) -> Contents:
     if value.opaque or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
         return None
-    if value.producer is None:
+    if value.producer is None:  # it is in memory already
         concrete = not isinstance(value.constant, compat.Tracer) and value.constant is not None
-        small = concrete and value.size <= _MOST_ELEMENTS and value.itemsize
+        small = concrete and value.size <= _MOST_INDICES and value.itemsize
         return np.asarray(value.constant, value.dtype) if small else None
     op = value.producer.op
-    if op.name == "port":
-        same = op.role in (Role.CONSTANT, Role.BARRIER)
-        return known(op.inputs[0], depth + 1) if same else None
-    if op.name not in _FOLDS:
-        return None
-    operands = []
-    for operand in op.inputs:
-        if (contents := known(operand, depth + 1)) is None:
-            return None
-        operands.append(contents)
-    extents = [max(sizes) for sizes in zip(*(x.shape for x in operands if x.ndim))]
-    if np.prod(extents) > _MOST_ELEMENTS:
+    if op.role:
+        return operands[0] if operands else None
+    if op.name not in _FOLDS or _folded_size(op, operands) > most:
         return None
     with np.errstate(all="ignore"):
         folded = _FOLDS[op.name](op, *operands)
         return None if folded is None else np.asarray(folded).astype(value.dtype)
 
 
+def _folded_size(op: Op, operands: Sequence[np.ndarray]) -> int:
+    if op.name == "iota":
+        return op.params["shape"][op.params["dimension"]]
+    if op.name == "join" or (op.name in ("reshape", "squeeze") and operands[0].size > 1):
+        return op.outputs[0].size
+    return math.prod(max(sizes) for sizes in zip(*(x.shape for x in operands if x.ndim)))
+
+
 def _iota(op: Op) -> np.ndarray | None:
     shape, dim = op.params["shape"], op.params["dimension"]
-    if shape[dim] > _MOST_ELEMENTS:
-        return None
     return np.arange(shape[dim]).reshape([n if d == dim else 1 for d, n in enumerate(shape)])
 
 
@@ -95,14 +154,12 @@ def _reshape(op: Op, x: np.ndarray) -> np.ndarray | None:
     result = op.outputs[0]
     if x.size == 1:
         return x.reshape((1,) * len(result.shape))
-    if result.size > _MOST_ELEMENTS:
-        return None
     return np.broadcast_to(x, op.inputs[0].shape).reshape(result.shape)
 
 
 def _join(op: Op, *operands: np.ndarray) -> np.ndarray | None:
     (pieces, *others), dim = op.params["pieces"], op.params["dim"]
-    if others or op.outputs[0].size > _MOST_ELEMENTS or any(p.operand is None for p in pieces):
+    if others or any(p.operand is None for p in pieces):
         return None
     whole = [np.broadcast_to(x, value.shape) for x, value in zip(operands, op.inputs)]
     return np.concatenate([whole[i].take(range(s, s + n), dim) for i, s, n in pieces], dim)

@@ -6,10 +6,11 @@ import enum
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from shardprop import compat
 from shardprop.ir.origin import Origin
@@ -148,6 +149,7 @@ class Block:
     ops: list[Op] = field(default_factory=list)
     results: list[Use] = field(default_factory=list)
     trips: int | None = 1  # each time its region runs; None if only known then
+    share: float = 1.0  # of a branch: how likely it is to be the one that runs
 
     def walk(self) -> Iterator[Op]:
         """Every operation that has a layout to choose, at any depth, producers first."""
@@ -161,6 +163,11 @@ class Block:
             else:
                 yield op
 
+    @property
+    def expected_trips(self) -> float:
+        """How often it runs each time that its region does, as far as planning can tell."""
+        return self.share * (UNKNOWN_TRIPS if self.trips is None else self.trips)
+
     def values(self) -> list[Value]:
         """Those that it defines."""
         return self.params + [value for op in self.ops for value in op.outputs]
@@ -171,7 +178,7 @@ class Block:
             value.trips = trips
         for op in self.ops:
             for inner in op.blocks:
-                inner.count_trips(trips * expected_trips(op, inner))
+                inner.count_trips(trips * inner.expected_trips)
 
     def blocks(self) -> Iterator[Block]:
         """This one, and those at any depth inside it."""
@@ -186,14 +193,6 @@ class Block:
                 yield op
             for block in op.blocks:
                 yield from block.regions()
-
-
-def expected_trips(region: Op, block: Block) -> float:
-    """How often a block runs each time that its region does, as far as planning can tell."""
-    if region.name == "cond":
-        # Each branch is as likely as another, so a reshard that only one needs stays inside it.
-        return 1 / len(region.blocks)
-    return UNKNOWN_TRIPS if block.trips is None else block.trips
 
 
 @dataclass(frozen=True, eq=False)
@@ -281,3 +280,13 @@ class Graph:
 
 def port(inputs: list[Value], outputs: list[Value], origin: Origin, role: Role) -> Op:
     return Op("port", inputs, outputs, {}, origin, role=role).adopt_outputs()
+
+
+def is_float(value: Value) -> bool:
+    """Real or complex."""
+    return _is_inexact(value.dtype)
+
+
+@cache
+def _is_inexact(dtype: Any) -> bool:
+    return dtype is not None and jax.dtypes.issubdtype(dtype, np.inexact)

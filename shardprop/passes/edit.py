@@ -40,7 +40,7 @@ class _Copier:
     def _block(self, old: Block) -> Block:
         params = [self._value(value) for value in old.params]
         ops = [self._op(op) for op in old.ops]
-        return Block(params, ops, [self._use(use) for use in old.results], old.trips)
+        return Block(params, ops, [self._use(use) for use in old.results], old.trips, old.share)
 
     def _op(self, old: Op) -> Op:
         new = old.with_tensors([*map(self._value, old.inputs)], [*map(self._value, old.outputs)])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from shardprop.ir.graph import Graph
-from shardprop.passes.broadcasts import unshare_broadcasts
 from shardprop.passes.casts import hoist_casts
 from shardprop.passes.dead_code import drop_dead_code
+from shardprop.passes.expansions import unshare_expansions
 
 
 def simplify(graph: Graph) -> Graph:
-    return unshare_broadcasts(drop_dead_code(hoist_casts(graph)))
+    return unshare_expansions(drop_dead_code(hoist_casts(graph)))

@@ -126,7 +126,8 @@ class Search:
 
     @cached_property
     def _propagated(self) -> dict[Op, Strategy]:
-        return propagate(self.graph, self.table, {}, partial(_reduces_at_once, self.graph))
+        allowed = partial(_reduces_at_once, self.graph)
+        return propagate(self.graph, self.table, {}, allowed, by_size=True)
 
     @cached_property
     def _descent(self) -> Descent:

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import Graph, Op, Value
+from shardprop.rules.vocabulary import Work
 from shardprop.sharding.layout import Cuts, Layout
 from shardprop.strategies.strategy import Claim, Strategy, StrategySpace, in_order
 from shardprop.strategies.table import StrategyTable
@@ -24,10 +25,23 @@ def propagate(
     given: Mapping[Value, Layout],
     allowed: Allowed = lambda op, strategy: True,
     backward: bool = False,
+    by_size: bool = False,
 ) -> dict[Op, Strategy]:
-    """A strategy for every node, from the `given` layouts and the graph's pins."""
+    """A strategy for every node, from the `given` layouts and the graph's pins.
+
+    Where an operation's tensors disagree, the first wins, in the direction of the sweep. `by_size`,
+    it goes as under `jax.jit`: layouts first spread through the operations that can keep any, and
+    then the largest tensor wins. A table's gradient thus takes the table's layout, not its rows'.
+    """
     layouts = dict(given)
-    merges = [_Merge(op, table[op], allowed) for op in graph.nodes]
+    merges = [_Merge(op, table[op], allowed, by_size) for op in graph.nodes]
+    if by_size:
+        _sweep([each for each in merges if each.keeps_any_layout], layouts, backward)
+    _sweep(merges, layouts, backward)
+    return {merge.op: merge.strategy for merge in merges}
+
+
+def _sweep(merges: list[_Merge], layouts: dict[Value, Layout], backward: bool) -> None:
     for sweep in range(_MOST_SWEEPS):
         changed = False
         for merge in reversed(merges) if backward else merges:
@@ -35,15 +49,15 @@ def propagate(
         if not changed and sweep:
             break
         backward = not backward
-    return {merge.op: merge.strategy for merge in merges}
 
 
 class _Merge:
     """One operation's claims so far. An axis, once claimed, is never offered again."""
 
-    __slots__ = ("allowed", "op", "owners", "seen", "space", "spent", "strategy")
+    __slots__ = ("allowed", "by_size", "op", "owners", "seen", "space", "spent", "strategy")
 
-    def __init__(self, op: Op, space: StrategySpace, allowed: Allowed) -> None:
+    def __init__(self, op: Op, space: StrategySpace, allowed: Allowed, by_size: bool) -> None:
+        self.by_size = by_size
         self.op = op
         self.space = space
         self.allowed = allowed
@@ -52,6 +66,10 @@ class _Merge:
         self.owners: dict[object, int] = {}  # the tensor that first claimed each factor
         self.seen: list[Layout | None] | None = None
 
+    @property
+    def keeps_any_layout(self) -> bool:
+        return self.space.rule.work in (Work.VIEW, Work.FUSED) and self.op.name != "gather"
+
     def visit(self, layouts: dict[Value, Layout], backward: bool) -> bool:
         """Merge the tensors' layouts, and refine them in turn. Returns whether any changed."""
         op, tensors = self.op, self.op.tensors
@@ -59,7 +77,11 @@ class _Merge:
         if known == self.seen or not (op.pins or any(known)):
             return False
         order = list(range(len(tensors)))
-        for tensor in order[len(op.inputs) :] + order[: len(op.inputs)] if backward else order:
+        if backward:
+            order = order[len(op.inputs) :] + order[: len(op.inputs)]
+        if self.by_size and not self.keeps_any_layout:
+            order.sort(key=lambda tensor: -tensors[tensor].size)
+        for tensor in order:
             if layout := known[tensor]:
                 for dim, cuts in enumerate(layout.dims):
                     if cuts and not self.spent.issuperset([cut.axis for cut in cuts]):

@@ -11,9 +11,9 @@ import numpy as np
 
 from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
-from shardprop.ir.graph import Block, Graph, Op, Role, Use, Value
+from shardprop.ir.graph import Block, Graph, Op, Role, Use, Value, is_float
 from shardprop.rules.vocabulary import Factor, Terms
-from shardprop.sums.widths import bits_for, is_float
+from shardprop.sums.widths import bits_for
 
 _UNKNOWN_TRIPS = 1 << 20  # so many that only float64 will do
 _MOST_NESTED = 4  # loops that one sum is put off through; each counts its body about four times

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from shardprop.hardware.backend import Backend
-from shardprop.ir.graph import Graph, Op, Value
+from shardprop.ir.graph import Graph, Op, Value, is_float
 from shardprop.strategies.strategy import Strategy
 from shardprop.sums.count import Count
-from shardprop.sums.widths import is_float
 
 
 class Holding(NamedTuple):

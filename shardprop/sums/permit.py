@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
-from shardprop.ir.graph import Graph, Op, Role
+from shardprop.ir.graph import Graph, Op, Role, is_float
 from shardprop.rules.vocabulary import Factor, Terms
 from shardprop.strategies.strategy import StrategySpace
 from shardprop.strategies.table import StrategyTable
 from shardprop.sums.count import Count, Factors, leading_to, partial_operands, pinned_partial
-from shardprop.sums.widths import is_float, is_small
+from shardprop.sums.widths import is_small
 
 
 def refused_factors(

@@ -20,10 +20,6 @@ _MOST_TERMS = {32: 1 << 12, 64: 1 << 28}
 _SMALL = 1 << 14  # bytes; on every preset, sending them takes less than half a launch
 
 
-def is_float(value: Value) -> bool:
-    return value.dtype is not None and jnp.issubdtype(value.dtype, np.inexact)
-
-
 def is_small(value: Value) -> bool:
     return value.size * value.itemsize < _SMALL
 

@@ -17,7 +17,7 @@ from shardprop.frontend.trace import trace
 from shardprop.hardware.cluster import Cluster
 from shardprop.hardware.presets import hardware_for
 from shardprop.ir.constants import is_zero
-from shardprop.ir.graph import Op, Role
+from shardprop.ir.graph import Op, Role, is_float
 from shardprop.ir.jaxprs import equations
 from shardprop.lower.emit import Emitter
 from shardprop.passes.simplify import simplify
@@ -35,7 +35,6 @@ from shardprop.strategies.decisions import Decisions
 from shardprop.strategies.strategy import Strategy, StrategySpace
 from shardprop.strategies.table import strategy_table
 from shardprop.sums.count import partial_operands
-from shardprop.sums.widths import is_float
 from shardprop.testing.matches import assert_matches
 from shardprop.units import short_dtype
 
