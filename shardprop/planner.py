@@ -76,13 +76,15 @@ class Request:
 
 @dataclass(eq=False)
 class Planned:
-    """A request, solved. `captured` are the constants that its program takes as arguments."""
+    """A request, solved. `captured` are the constants that its program takes as arguments.
+    If the model finds no plan that fits, this is the leanest, and has a limit that it `needs`."""
 
     request: Request
     cluster: Cluster
     graph: Graph
     captured: Sequence[int]
     evaluation: Evaluation
+    needs: float | None
     _has_run: bool = False
 
     def recorder(self) -> Recorder:
@@ -90,6 +92,15 @@ class Planned:
         paths = {port: spec.path for port, spec in zip(self.graph.results, specs)}
         explainer = Explainer(self.graph, self.evaluation.decisions.strategies, paths)
         return Recorder(self.graph, self.evaluation, self.cluster, explainer)
+
+    def refusal(self) -> MemoryLimitError:
+        assert self.request.limit is not None and self.needs is not None
+        least = int(self.needs * 1.001) + 1
+        return MemoryLimitError(
+            f"No plan for {self.request.name} fits in {show_bytes(self.request.limit)} a device. "
+            f"The smallest limit found to work is {least} bytes ({show_bytes(least)}). "
+            + self.recorder().memory_advice()
+        )
 
     def run(self, *arguments: Any) -> list[Any]:
         """Compute the results, under a trace, from arguments as `storage` holds them."""
@@ -137,13 +148,10 @@ def plan(request: Request, tighter: float = 1.0) -> Planned:
         else:
             evaluation, needed = _search(request, graph, table, cluster, MARGIN * tighter)
 
-    planned = Planned(request, cluster, graph, list(captured), evaluation)
-    if needed is not None:
-        raise _over_limit(planned, needed)
     logging.vlog(1, "Planned %s: %d nodes.", request.name, len(graph.nodes))
     if logging.vlog_is_on(2):
         logging.vlog(2, "%s", show(evaluation.program))
-    return planned
+    return Planned(request, cluster, graph, list(captured), evaluation, needed)
 
 
 def _search(
@@ -175,16 +183,6 @@ def _checked_against(saved: PlanData, request: Request, cluster: Cluster) -> Req
 
 def _pinned(spec: ArgumentSpec, tensor: Tensor) -> ArgumentSpec:
     return spec if spec.pin and not spec.pin.open else spec._replace(pin=Pin(tensor.layout))
-
-
-def _over_limit(planned: Planned, needed: float) -> MemoryLimitError:
-    request, least = planned.request, int(needed * 1.001) + 1
-    assert request.limit is not None
-    return MemoryLimitError(
-        f"No plan for {request.name} fits in {show_bytes(request.limit)} a device. "
-        f"The smallest limit found to work is {least} bytes ({show_bytes(least)}). "
-        + planned.recorder().memory_advice()
-    )
 
 
 def _captured(request: Request) -> dict[int, ArgumentSpec]:

@@ -119,7 +119,7 @@ def test_elimination_and_highs_both_match_brute_force(seed, most_entries):
         return sum(table[tuple(values[v] for v in scope)] for table, scope in zip(tables, scopes))
 
     with mock.patch.object(eliminate, "_MOST_ENTRIES", most_entries):
-        found = eliminate.Eliminator.of(scopes, sizes).solve(tables, sizes)
+        found, _ = eliminate.Eliminator.of(scopes, sizes).solve(tables, sizes, [0] * 7)
     assert total(found) == pytest.approx(
         min(map(total, itertools.product(*map(range, sizes)))), rel=1e-3
     )

@@ -170,6 +170,24 @@ class Executable:
             "plan": f"{decisions}, sending {show_bytes(plan.wire_bytes)}",
         }
 
+    def check_model(self, leaves: Sequence[Any]) -> None:
+        """If the model found no plan that fits, let the compiler have the last word. It may fuse
+        away much of what the model counts."""
+        leanest, limit = self.planned, self.planned.request.limit
+        if leanest.needs is None or limit is None:
+            return
+        # Arguments take their memory whatever the compiler does.
+        if not isinstance(self.mesh, Mesh) or leanest.evaluation.memory.arguments > limit:
+            raise leanest.refusal()
+        everything = range(len(leaves))
+        actual = self._compiled_peak(leaves, everything)
+        if actual > limit:
+            raise leanest.refusal()
+        if not leanest.request.saved:  # the leanest plan may be slower than it need be
+            self._adopt(planner.plan(leanest.request, leanest.evaluation.peak / max(actual, 1)))
+            if self._compiled_peak(leaves, everything) > limit:
+                self._adopt(leanest)
+
     def check_runnable(self) -> None:
         if not isinstance(self.mesh, Mesh):
             raise ShardingError(
@@ -182,9 +200,8 @@ class Executable:
         self._keep_limit(leaves)
         self.ready = True
 
-    def _compiled_peak(self, leaves: Sequence[Any]) -> int:
-        args = self._stand_ins(leaves, set(self.misplaced(leaves)))
-        return peak_bytes(self.call.lower(*args).compile())
+    def _compiled_peak(self, leaves: Sequence[Any], placed: Collection[int]) -> int:
+        return peak_bytes(self.call.lower(*self._stand_ins(leaves, placed)).compile())
 
     def _keep_limit(self, leaves: Sequence[Any]) -> None:
         """Hold XLA's own figure against the limit, and plan the interior tighter until it fits.
@@ -193,7 +210,8 @@ class Executable:
         if limit is None:
             return
         for replans in range(_MOST_REPLANS + 1):
-            actual = max(hosts.exchange(self.mesh, lambda: self._compiled_peak(leaves)).values())
+            measure = functools.partial(self._compiled_peak, leaves, set(self.misplaced(leaves)))
+            actual = max(hosts.exchange(self.mesh, measure).values())
             if actual <= limit:
                 return
             request, modelled = self.planned.request, self.plan.peak_bytes
@@ -212,7 +230,10 @@ class Executable:
             hosts.agree(self.mesh, self.facts)
 
     def _tighten(self, share: float) -> None:
-        self._adopt(planner.plan(self.planned.request.with_boundary(self.plan), share))
+        planned = planner.plan(self.planned.request.with_boundary(self.plan), share)
+        if planned.needs:
+            raise planned.refusal()
+        self._adopt(planned)
 
 
 def _short(data: object) -> str:

@@ -179,6 +179,7 @@ class Jitted:
             found = next((each for each in executables if each.serves(call.leaves)), None)
             if found is None:
                 found = Executable(traced, call.leaves, planner.plan(traced.request(call.leaves)))
+                found.check_model(call.leaves)
                 executables.append(found)
             return found
 

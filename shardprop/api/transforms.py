@@ -129,6 +129,8 @@ def _lower(*operands: Any, jaxpr: Any, setting: _Setting) -> list[Any]:
     planned = plan(
         Request(name, jaxpr, mesh, hardware, boundary, limit=limit, spend=spend, obey=obey)
     )
+    if planned.needs and spend:  # without a limit of the user's own, the compiler is left to judge
+        raise planned.refusal()
     # A residual comes back from an eager call with an Explicit type, which `shard_map` would
     # believe over its own specs.
     return planned.run(*(_untyped(mesh, x) for x in operands))

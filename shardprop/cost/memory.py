@@ -52,12 +52,14 @@ class Memory:
     spans: the first and last moment of each operation. Only those of a region differ.
     ops: the operation at each moment.
     profile: the bytes held at each moment.
+    arguments: the bytes of those that are read.
     """
 
     buffers: Sequence[Buffer]
     spans: dict[Op, tuple[int, int]]
     ops: Sequence[Op | None]
     profile: np.ndarray
+    arguments: int
 
     @property
     def peak(self) -> int:
@@ -86,7 +88,8 @@ def memory_of(program: Program, donated: Collection[int], sizes: Sizes) -> Memor
             results.append(Buffer(x, x.bytes, 0, 0))
     _hold(arguments + results, liveness.now)
     buffers = liveness.buffers + results
-    return Memory(buffers, liveness.spans, liveness.ops, _profile(buffers, len(liveness.ops)))
+    profile = _profile(buffers, len(liveness.ops))
+    return Memory(buffers, liveness.spans, liveness.ops, profile, sum(x.bytes for x in arguments))
 
 
 def _profile(buffers: Sequence[Buffer], moments: int) -> np.ndarray:

@@ -130,7 +130,8 @@ def fetch(
     """Give device `i` the range of `extent` at `starts[i]` of the pieces laid end to end.
 
     A piece is (operand, start, length), and one with no operand is left undefined.
-    Operand `k` is sharded along `dim` over `axes`, in blocks of `blocks[k]`.
+    Operand `k` is sharded along `dim` over `axes`, in blocks of `blocks[k]`, or if that is 0,
+    is replicated.
     """
     transfers = []
     for receiver, wanted in enumerate(starts):
@@ -138,8 +139,10 @@ def fetch(
         for operand, start, length in pieces:
             low, high = max(wanted, offset), min(wanted + extent, offset + length)
             while operand is not None and low < high:
-                sender, source = divmod(start + low - offset, blocks[operand])
-                size = min(high - low, blocks[operand] - source)
+                sender, source, size = receiver, start + low - offset, high - low
+                if blocks[operand]:
+                    sender, source = divmod(source, blocks[operand])
+                    size = min(size, blocks[operand] - source)
                 transfers.append(
                     Transfer(sender, receiver, operand, (source,), (low - wanted,), (size,))
                 )

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
 from shardprop.hardware.cluster import Cluster, Send
@@ -42,6 +43,7 @@ _LARGE_LAYER = 1 << 24
 _LARGE_STACK = 1 << 29
 # Of a direct exchange. A bound on planning time: so many launches lose to any one collective.
 _MOST_ROUNDS = 64
+_MOST_SUBSETS = 4  # axes, of which every subset is tried: a bound on planning time
 
 
 class Step(NamedTuple):
@@ -118,8 +120,11 @@ class Resharder:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.sizes = cluster.sizes
+        self.ways_tried = 0  # a count of the work so far
         self._devices = math.prod(self.sizes.values())
         self._fronts: dict[tuple[object, ...], list[_Cost]] = {}
+        self._shares: dict[object, float] = {}
+        self._stand_in = cache(self._find_stand_in)
         self._steps: dict[tuple[object, ...], tuple[Step, ...]] = {}
 
     def seconds(
@@ -183,7 +188,7 @@ class Resharder:
             self._fronts[key] = front
         return self._fronts[key]
 
-    def _stand_in(self, size: int, old: Cuts, new: Cuts) -> int:
+    def _find_stand_in(self, size: int, old: Cuts, new: Cuts) -> int:
         """One size for all that both sets of cuts, and the same further axes, divide."""
         even = self._devices
         for cuts in old, new:
@@ -196,11 +201,15 @@ class Resharder:
         return math.gcd(size, even)
 
     def _share(self, shape: Shape, layout: Layout) -> float:
-        return math.prod(layout.local_shape(shape, self.sizes)) / math.prod(shape)
+        key = shape, layout.dims
+        if key not in self._shares:
+            self._shares[key] = math.prod(layout.local_shape(shape, self.sizes)) / math.prod(shape)
+        return self._shares[key]
 
     def _ways(self, shape: Shape, source: Layout, target: Layout) -> Iterator[tuple[Step, _Cost]]:
         held = self._share(shape, source)
         for step in _NextSteps(shape, source, target, self.sizes).steps():
+            self.ways_tried += 1
             fixed, per_byte = self._step_cost(shape, step)
             launch: tuple[tuple[str, float], ...] = ()
             if step.kind in USUAL_SHARES:
@@ -376,5 +385,8 @@ class _NextSteps:
 
 
 def _groups(axes: list[str]) -> Iterator[Axes]:
+    """The sets of axes that one collective might take. Of many, only the large and the small."""
     for count in range(len(axes), 0, -1):
+        if len(axes) > _MOST_SUBSETS and 1 < count < len(axes) - 1:
+            continue
         yield from itertools.combinations(axes, count)

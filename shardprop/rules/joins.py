@@ -27,8 +27,9 @@ _SMALL = 8  # a window this many times shorter than its operand is not worth sha
 
 @rule("join")
 def _join(op: Op) -> Rule:
-    """Every dimension. Along the joined one: with a halo, in runs if the parts are equal, or as
-    a partial sum if the slice is short. Partial sums pass through."""
+    """Every dimension. Along the joined one: with a halo, for which short operands may be
+    replicated; in runs if the parts are equal; or as a partial sum if the slice is short. Partial
+    sums pass through."""
     dim, results = op.params["dim"], op.params["pieces"]
     lengths = {t: value.shape[dim] for t, value in enumerate(op.tensors) if value.shape}
     dims = [range(len(value.shape)) for value in op.tensors]
@@ -37,6 +38,11 @@ def _join(op: Op) -> Rule:
     if max(lengths.values()) <= _MOST_RUNS * unit and unit > 1:
         places = tuple(Place(tensor, dim, size // unit) for tensor, size in lengths.items())
         factors["runs"] = Factor(places, divides=unit, ordered=True)
+    # A short operand's shards would all go to a few devices, one round after another.
+    longest = max(lengths.values())
+    long = [t for t, size in lengths.items() if t >= len(op.inputs) or size * _SMALL > longest]
+    if len(op.outputs) < len(long) < len(lengths):
+        factors["long"] = Factor(tuple(Place(tensor, dim) for tensor in long), exchanges=True)
     one_slice = len(op.tensors) == 2 and len(results[0]) == 1
     if one_slice and lengths[1] * _SMALL <= lengths[0] and (trait := read(op, exchanges=True)):
         factors["read"] = trait._replace(places=(Place(0, dim),))
@@ -47,15 +53,17 @@ def _join(op: Op) -> Rule:
 
 def _exchanges(shard: Shard) -> list[Exchange]:
     dim, operands = shard.params["dim"], len(shard.op.inputs)
-    blocks = tuple(shape[dim] for shape in shard.shapes[:operands] if shape)
+    axes, count = shard.axes(dim, "long"), shard.count(dim, "long")
+    tensors = zip(shard.shapes[:operands], shard.layouts)
+    blocks = tuple(shape[dim] if layout.dims[dim] else 0 for shape, layout in tensors if shape)
     return [
-        fetch(shard.axes(dim), dim, blocks, pieces, tuple(range(0, n * shard.count(dim), n)), n)
+        fetch(axes, dim, blocks, pieces, tuple(range(0, n * count, n)), n)
         for pieces, n in zip(shard.params["pieces"], (s[dim] for s in shard.shapes[operands:]))
     ]
 
 
 def _join_sends(shard: Shard) -> list[Send]:
-    if not shard.axes(shard.params["dim"]):
+    if not shard.axes(shard.params["dim"], "long"):
         return []
     shape, itemsize = shard.shapes[0], shard.op.inputs[0].itemsize
     operands = [i for i, value in enumerate(shard.op.inputs) if value.shape]
@@ -69,7 +77,7 @@ def _local_join(shard: Shard, *operands: Array) -> list[Array]:
     if shard.axes("read"):
         _, start, length = results[0][0]
         return [_read(shard, operands[0], {dim: start}, {dim: length})]
-    if not shard.axes(dim):
+    if not shard.axes(dim, "long"):
         parts = shard.count("runs")
         scaled = ([Piece(i, s // parts, n // parts) for i, s, n in each] for each in results)
         return [_lay_out(pieces, dim, operands) for pieces in scaled]

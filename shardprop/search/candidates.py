@@ -53,6 +53,7 @@ class CostTables:
         self.resharder = resharder
         self.thin = thin
         self.shares = USUAL_SHARES
+        self._work = 0.0
         self._candidates: dict[object, Candidates] = {}
         self._columns: dict[object, Column] = {}
         self._worthwhile: dict[Strategy, bool] = {}
@@ -60,6 +61,11 @@ class CostTables:
         self._tables: dict[tuple[Column, Column], np.ndarray] = {}
         self._masks: dict[tuple[Column, Column], np.ndarray] = {}
         self._reshards: dict[tuple[Shape, int], dict[tuple[Layout, Layout], float]] = {}
+
+    @property
+    def spent(self) -> float:
+        """The work so far. The weights are microseconds, as profiled on one core."""
+        return 45 * self.resharder.ways_tried + self._work
 
     def assume(self, shares: LaunchShares) -> None:
         """From now on, charge each kind of collective this share of a launch."""
@@ -77,6 +83,7 @@ class CostTables:
             found = [
                 space.get(claims) for claims in _claims_around(current, shardable, neighbourhood)
             ]
+            self._work += len(found) * (10 + 4 * sum(map(len, space.shapes)))
             worthwhile = [c for c in dict.fromkeys(found) if c and self._is_worthwhile(c)]
             if current not in worthwhile:
                 worthwhile.append(current)
@@ -120,6 +127,7 @@ class CostTables:
                         source.shape, source.itemsize, *pair, self.shares
                     )
                     known[pair] = seconds
+                    self._work += 6 + len(source.shape) / 2
                 found.append(seconds)
             table = self._tables[source, target] = np.array(found).reshape(len(source.layouts), -1)
         return table

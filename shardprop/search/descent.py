@@ -15,6 +15,10 @@ from shardprop.sharding.layout import Axes
 _MOST_JOINT_WORK = 60_000  # table entries; below it, all axes are solved at once, which is exact
 _MOST_PASSES = 4
 _GAIN = 1e-4  # a smaller relative gain is not worth another pass
+# The work that one descent may begin solves with, as `Problem.spent` counts it. The first is about
+# three seconds; the second keeps the largest models of `benchmarks/` well inside it.
+_MOST_WORK = 3e6
+_MOST_WORK_EACH = 3000  # more, for each variable
 
 
 @dataclass
@@ -27,7 +31,8 @@ class Descent:
     def exact(self) -> bool:
         """Whether one solve can place all axes."""
         return (
-            len(self.axes) == 1 or self.problem.work(Neighbourhood(self.axes)) <= _MOST_JOINT_WORK
+            len(self.axes) == 1
+            or self.problem.entries(Neighbourhood(self.axes)) <= _MOST_JOINT_WORK
         )
 
     @property
@@ -38,32 +43,41 @@ class Descent:
     def pairs(self) -> list[Neighbourhood]:
         return [Neighbourhood(pair, together=True) for pair in itertools.combinations(self.axes, 2)]
 
+    @property
+    def budget(self) -> float:
+        return _MOST_WORK + _MOST_WORK_EACH * len(self.problem.variables)
+
     def from_scratch(self) -> State:
-        """Sweeps stop in local optima, so they start from several places and then combine."""
-        problem = self.problem
+        """Sweeps stop in local optima, so they start from several places and then combine. Half
+        of the budget is for that, though the first sweep always places every axis."""
+        problem, singles, before = self.problem, self.singles, self.problem.spent
         if self.exact:
             return self.from_states([problem.propagated])
-        starts = [self._sweep(problem.propagated, self.singles)]
-        for first in range(len(self.axes)):
-            starts.append(
-                self._sweep(problem.unsharded, self.singles[first:] + self.singles[:first])
-            )
-        return self.from_states(starts)
+        starts = [self._sweep(problem.propagated, singles)]
+        for first in range(len(singles)):
+            if problem.spent - before > self.budget / 2:
+                break
+            starts.append(self._sweep(problem.unsharded, singles[first:] + singles[:first]))
+        return self.from_states(starts, spent=problem.spent - before)
 
-    def from_states(self, states: Sequence[State], passes: int = _MOST_PASSES) -> State:
+    def from_states(
+        self, states: Sequence[State], passes: int = _MOST_PASSES, spent: float = 0
+    ) -> State:
+        """At least as cheap as the first of them. `spent` of the budget is gone already."""
         if self.exact:
             return self._sweep(states[0], [Neighbourhood(self.axes)])
+        until = self.problem.spent + self.budget - spent
         state, cost = self.problem.solve(self.problem.among(states))
         neighbourhoods = self.pairs + self.singles
         idle = 0
         for neighbourhood in neighbourhoods * passes:
+            if idle == len(neighbourhoods) or self.problem.spent > until:
+                break
             self.tick()
             found, cheaper = self.problem.solve(self.problem.around(state, neighbourhood))
             idle = 1 if cheaper < cost * (1 - _GAIN) else idle + 1
             if cheaper < cost:
                 state, cost = found, cheaper
-            if idle == len(neighbourhoods):
-                break
         return state
 
     def _sweep(self, state: State, neighbourhoods: Sequence[Neighbourhood]) -> State:

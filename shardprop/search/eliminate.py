@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardprop.search.programme import solve_programme
+from shardprop.search.programme import Solution, solve_programme
 
 _MOST_ENTRIES = 1 << 19  # in one table: 4 MiB, which bounds a solve's memory
 
@@ -61,8 +61,11 @@ class Eliminator(NamedTuple):
         """The entries of each table that elimination would build."""
         return [math.prod([sizes[variable] for variable in axes]) for axes in self.axes]
 
-    def solve(self, tables: Sequence[np.ndarray], sizes: Sequence[int]) -> list[int]:
-        """The value of each variable in a cheapest assignment. Ties go to the lowest."""
+    def solve(
+        self, tables: Sequence[np.ndarray], sizes: Sequence[int], current: Sequence[int]
+    ) -> tuple[list[int], Solution]:
+        """The value of each variable in a cheapest assignment, and how HiGHS fared with its part.
+        Ties go to the lowest. What is too entangled even for HiGHS keeps its `current` value."""
         fits = max(self.work(sizes), default=0) <= _MOST_ENTRIES
         count = len(self.axes) if fits else self.chains
         buckets: list[list[np.ndarray]] = [[] for _ in self.axes]
@@ -77,22 +80,23 @@ class Eliminator(NamedTuple):
             if message:
                 buckets[message.bucket].append(np.minimum.reduce(total)[message.index])
         values = [0] * len(self.axes)
-        for variable, value in self._solve_core(buckets, count, sizes).items():
+        costs = self._core(buckets, count)
+        core = solve_programme(costs, sizes, current) if costs else Solution({}, True, 0)
+        for variable, value in core.values.items():
             values[variable] = value
         for axes, total in zip(reversed(self.axes[:count]), reversed(totals)):
             values[axes[0]] = int(total[(slice(None), *[values[v] for v in axes[1:]])].argmin())
-        return values
+        return values, core
 
-    def _solve_core(
-        self, buckets: list[list[np.ndarray]], first: int, sizes: Sequence[int]
-    ) -> dict[int, int]:
+    def _core(self, buckets: list[list[np.ndarray]], first: int) -> dict[Scope, np.ndarray]:
+        """The tables that are left once the variables before `first` are eliminated."""
         costs: dict[Scope, np.ndarray] = {}
         for axes, parts in zip(self.axes[first:], buckets[first:]):
             for part in parts:
                 scope = tuple(v for v, size in zip(axes, part.shape) if size > 1)
                 costs[scope] = costs.get(scope, 0) + part.squeeze()
         costs.pop((), None)
-        return solve_programme(costs, sizes) if costs else {}
+        return costs
 
 
 def _order(scopes: Sequence[Scope], sizes: Sequence[int]) -> tuple[list[int], list[Scope], int]:

@@ -3,6 +3,7 @@ a proposal fits."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -119,10 +120,13 @@ class Search:
         """The best plan before any limit, and the prices that led to it."""
         if self.spend or self.fastest.peak <= _SPARE_BYTES:
             return self.fastest, FREE
-        propagated = evaluate(self.graph, Decisions(self._propagated), self.resharder, self.donated)
-        usual = _SPARE * propagated.peak + _SPARE_BYTES
+        usual = _SPARE * self._baseline.peak + _SPARE_BYTES
         leaner, prices = self._fit(self.fastest, FREE, usual, _MOST_SOFT_RISES)
         return (leaner, prices) if leaner.peak <= usual else (self.fastest, FREE)
+
+    @cached_property
+    def _baseline(self) -> Proposal:
+        return self._judge(self.problem.propagated, FREE)
 
     @cached_property
     def _propagated(self) -> dict[Op, Strategy]:
@@ -155,17 +159,31 @@ class Search:
             return start, prices
         over = leanest = start
         rise = _FIRST_PRICE * start.score / start.peak
+        paid = 0.0  # for a byte that is held at every moment over the limit
         for _ in range(rises):
             prices = raised(prices, self.graph, over.evaluation.memory, limit, rise)
+            paid += rise
             self._charge(prices)
             state = self._descent.from_states([over.state, start.state], passes=1)
             proposal = self._judge(state, prices)
             if proposal.peak <= limit:
-                return self._relax(proposal, over, prices, limit), prices
+                best = self._relax(proposal, over, prices, limit)
+                return (
+                    _better(best, self._baseline) if self._baseline_fits(limit) else best
+                ), prices
             leanest = min(leanest, proposal, key=lambda each: each.peak)
             over = proposal
             rise *= _GROWTH
+        # Prices see only the moments of the plans that were tried, and can miss a leaner one.
+        baseline = self._baseline
+        if self._baseline_fits(limit) and baseline.score - start.score <= paid * (
+            start.peak - baseline.peak
+        ):
+            return baseline, prices
         return leanest, prices
+
+    def _baseline_fits(self, limit: float) -> bool:
+        return self._baseline.peak <= limit and self.problem.cost(self._baseline.state) < math.inf
 
     def _relax(
         self, fitting: Proposal, over: Proposal, prices: MemoryPrices, limit: float

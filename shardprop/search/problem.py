@@ -63,6 +63,12 @@ class Problem:
     costs: CostTables
     _result_prices: dict[tuple[int, int], float] = field(default_factory=dict)
     _edge_prices: dict[Edge, float] = field(default_factory=dict)
+    _solver_work: int = 0
+
+    @property
+    def spent(self) -> float:
+        """The work of all solves so far. It is counted, in units of about a microsecond."""
+        return self.costs.spent + self._solver_work / 1000
 
     @property
     def unsharded(self) -> State:
@@ -97,7 +103,7 @@ class Problem:
         """Each variable may take its strategy from any of these states."""
         return [self.costs.of(*dict.fromkeys(strategies)) for strategies in zip(*states)]
 
-    def work(self, neighbourhood: Neighbourhood) -> int:
+    def entries(self, neighbourhood: Neighbourhood) -> int:
         """Roughly the table entries that a solve would fill, without making its candidates. NumPy
         fills those of elimination, about a hundred times as fast as Python does the others."""
         sizes = [(len(each.shardable) + 1) ** len(neighbourhood.axes) for each in self.variables]
@@ -107,11 +113,15 @@ class Problem:
     def solve(self, candidates: Sequence[Candidates]) -> tuple[State, float]:
         """The cheapest state that these candidates allow, and its cost."""
         tables = self.tables(candidates)
-        picks = self._eliminator.solve(tables, [len(each.strategies) for each in candidates])
+        current = [each.current for each in candidates]
+        sizes = [len(each.strategies) for each in candidates]
+        picks, core = self._eliminator.solve(tables, sizes, current)
+        self._solver_work += core.work
         cost = _total(tables, self.scopes, picks)
-        if cost == math.inf:  # HiGHS gave up, and rounded
-            picks = [each.current for each in candidates]
-            cost = _total(tables, self.scopes, picks)
+        if not core.proven or cost == math.inf:
+            before = _total(tables, self.scopes, current)
+            if before <= cost:
+                picks, cost = current, before
         return [each.strategies[pick] for each, pick in zip(candidates, picks)], cost
 
     def cost(self, state: State) -> float:

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import highspy
 import numpy as np
 
-# Of branching: a bound on planning time. A count, because every host must reach the same plan.
-_MOST_NODES = 50
+# These bound a solve's time by counts, because every host must reach the same plan. The workloads'
+# programmes take at most half of the first, and have never needed branching.
+_MOST_WORK = 10**9  # simplex iterations times columns: about a second
+_MOST_COLUMNS = 1 << 19  # of a programme that is tried at all
+_MOST_BRANCHED = 2000  # columns. Branching's first node is not bounded, and can take minutes
+_MOST_NODES = 50  # of branching
+
+Costs = Mapping[tuple[int, ...], np.ndarray]
 
 
-def solve_programme(
-    costs: Mapping[tuple[int, ...], np.ndarray], sizes: Sequence[int]
-) -> dict[int, int]:
+class Solution(NamedTuple):
+    """`work` is as `_MOST_WORK` counts it. If it is not `proven`, it may be poor, or infeasible."""
+
+    values: dict[int, int]
+    proven: bool
+    work: int
+
+
+def solve_programme(costs: Costs, sizes: Sequence[int], current: Sequence[int]) -> Solution:
     variables = sorted({variable for scope in costs for variable in scope})
+    if sum(table.size for table in costs.values()) > _MOST_COLUMNS:
+        return Solution({variable: current[variable] for variable in variables}, False, 0)
     bounds = np.cumsum([0] + [sizes[variable] for variable in variables])
     shares = {v: np.arange(start, end) for v, start, end in zip(variables, bounds, bounds[1:])}
     objective = [costs.get((v,), np.zeros(sizes[v])) for v in variables]
@@ -27,15 +43,39 @@ def solve_programme(
             objective.append(table.ravel())
             columns += table.size
     solver = _solver(np.concatenate([cost - cost.min() for cost in objective]), rows)
+    solver.setOptionValue("simplex_iteration_limit", _MOST_WORK // columns)
     solver.run()
+    work = solver.getInfo().simplex_iteration_count * columns
     found = np.array(solver.getSolution().col_value[: bounds[-1]])
-    if np.any((found > 1e-4) & (found < 1 - 1e-4)):
+    solved = solver.getModelStatus() == highspy.HighsModelStatus.kOptimal
+    if solved and not np.any((found > 1e-4) & (found < 1 - 1e-4)):
+        return Solution({v: int(found[shares[v]].argmax()) for v in variables}, True, work)
+    if columns <= _MOST_BRANCHED:
         whole = np.full(len(found), highspy.HighsVarType.kInteger)
         solver.changeColsIntegrality(len(found), np.arange(len(found), dtype=np.int32), whole)
         solver.run()
         if solver.getSolution().value_valid:
             found = np.array(solver.getSolution().col_value)
-    return {variable: int(found[shares[variable]].argmax()) for variable in variables}
+    return Solution(_rounded({v: found[shares[v]] for v in variables}, costs), False, work)
+
+
+def _rounded(shares: Mapping[int, np.ndarray], costs: Costs) -> dict[int, int]:
+    """Surest first, each variable takes whichever of its likely values best suits those so far."""
+    tables: dict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
+    for scope, table in costs.items():
+        if len(scope) == 2:
+            tables[scope[0]].append((scope[1], table.T))
+            tables[scope[1]].append((scope[0], table))
+    values: dict[int, int] = {}
+    for variable in sorted(shares, key=lambda each: -shares[each].max()):
+        mine = shares[variable]
+        total = costs.get((variable,), np.zeros(len(mine)))
+        total = total + sum(
+            table[values[other]] for other, table in tables[variable] if other in values
+        )
+        likely = np.where(mine >= mine.max() / 2, total, np.inf)
+        values[variable] = int((likely if np.isfinite(likely).any() else total).argmin())
+    return values
 
 
 def _solver(objective: np.ndarray, rows: Sequence[tuple[np.ndarray, float]]) -> highspy.Highs:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Collection, Mapping
 
 from shardprop.ir.graph import Graph, Op, Role
@@ -15,6 +17,8 @@ Shardable = tuple[tuple[int, int], ...]  # (factor, runs)
 # of dimensions has rarely more than two strides, as that of a fused QKV and of a gated MLP.
 _SMALL_CONSTANT = 1 << 14
 _MOST_STRIDES = 2
+# Of one node. A table grows as the square of it, and no operation in `benchmarks/` has more.
+_MOST_FACTORS = 12
 
 
 def shardable_factors(
@@ -36,7 +40,34 @@ def shardable_factors(
         factors = () if op in settled or not space.axes else plain[key]
         strided = tuple(each for each in strides.get(op, ()) if each[0] not in refused[op])
         found[op] = factors + strided if factors else ()
+    if crowded := [op for op, factors in found.items() if len(factors) > _MOST_FACTORS]:
+        found |= _likeliest(graph, table, {op: found[op] for op in crowded})
     return found
+
+
+def _likeliest(
+    graph: Graph, table: StrategyTable, crowded: Mapping[Op, Shardable]
+) -> dict[Op, Shardable]:
+    """Of many factors, the largest, and then those whose dimensions run through most of the graph.
+    Neighbouring nodes thus keep the same ones, which need the fewest reshards."""
+    classes = dim_classes(graph, table)
+    members = Counter(
+        classes.find((value, dim)) for value in graph.uses for dim in range(len(value.shape))
+    )
+    seniority = {root: index for index, root in enumerate(members)}
+
+    def rank(op: Op, index: int) -> tuple[float, int, int]:
+        factor = table[op].factors[index]
+        if not factor.places:  # it only lets a partial sum through
+            return -math.inf, 0, 0
+        tensor, dim, _ = factor.places[0]
+        root = classes.of(op, factor)[0]
+        return -op.tensors[tensor].shape[dim], -members[root], seniority.get(root, 0)
+
+    return {
+        op: tuple(sorted(sorted(factors, key=lambda f: rank(op, f[0]))[:_MOST_FACTORS]))
+        for op, factors in crowded.items()
+    }
 
 
 def small_constants(graph: Graph, table: StrategyTable) -> set[Op]:
