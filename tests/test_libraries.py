@@ -184,3 +184,30 @@ def test_many_queued_steps_do_not_deadlock():
         print(jax.block_until_ready(x).sum())
     """
     assert python(code, timeout=120) == "0.0\n"
+
+
+def test_an_ensemble_of_stiff_equations_sends_no_more_than_under_jax_jit(cpu_mesh):
+    import diffrax
+
+    def solve(rate):
+        term = diffrax.ODETerm(
+            lambda t, y, _: jnp.stack([y[1], rate * (1 - y[0] ** 2) * y[1] - y[0]])
+        )
+        return diffrax.diffeqsolve(
+            term,
+            diffrax.Kvaerno3(),
+            *(0.0, 1.0, 0.01, jnp.array([2.0, 0.0])),
+            saveat=diffrax.SaveAt(ts=jnp.linspace(0, 1, 16)),
+            stepsize_controller=diffrax.PIDController(rtol=1e-4, atol=1e-6),
+        ).ys
+
+    members = jax.NamedSharding(cpu_mesh(x=8), jax.P("x"))
+    rates = jax.device_put(jnp.linspace(1, 20, 512), members)
+    planned, stock = (jit(jax.vmap(solve), out_shardings=members) for jit in (sp.jit, jax.jit))
+    sent = [sp.audit(each.lower(rates).compile()).wire_bytes for each in (planned, stock)]
+    assert sent[0] <= sent[1]
+    reasons = [each.reason for each in planned.plan(rates).collectives]
+    assert not any("your own" in each for each in reasons) and any(
+        "equinox's" in each for each in reasons
+    )
+    assert_matches(planned(rates), jax.jit(jax.vmap(solve))(jnp.linspace(1, 20, 512)), 1e-3)

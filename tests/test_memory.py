@@ -5,12 +5,14 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import P, lax
 from jax.sharding import AbstractMesh
 
 import shardprop as sp
 from shardprop.api import executable
+from shardprop.strategies.strategy import Strategy
 from tests.helpers import counting, draw, struct
 
 LAYERS, BATCH = [draw(6, 256, 256, seed=seed) / 16 for seed in range(3)], draw(2048, 256)
@@ -100,3 +102,35 @@ def test_donation_and_rematerialisation_lower_the_modelled_peak():
     with mock.patch.object(jax, "checkpoint", lambda fn: fn):
         stored = peak(lambda *args: gradient(*args), LAYERS, BATCH)
     assert peak(gradient, LAYERS, BATCH) < 0.7 * stored
+
+
+def test_a_short_reduction_is_fused():
+    def forces(x):
+        apart = x[:, None] - x[None]
+        return (apart / ((apart * apart).sum(-1, keepdims=True) + 0.1) ** 1.5).sum(1)
+
+    mesh = jax.sharding.AbstractMesh((8,), ("x",))
+    plan = sp.jit(forces, mesh=mesh, hardware="cpu", in_shardings=P("x")).plan(struct(4096, 3))
+    assert plan.peak_bytes < 1 << 20
+
+
+def test_a_ragged_product_counts_the_copies_that_xla_makes(cpu_mesh):
+    args = struct(8192, 256), struct(8, 256, 256), struct(8, dtype="int32")
+    planned = sp.jit(jax.lax.ragged_dot, mesh=cpu_mesh(x=1))
+    compiled = sp.audit(planned.lower(*args).compile())
+    assert planned.plan(*args).peak_bytes == pytest.approx(compiled.peak_bytes, rel=0.15)
+
+
+def test_the_compiler_has_the_last_word_on_a_refusal(cpu_mesh):
+    """The model is made to count a buffer that XLA has not."""
+    x = np.ones((64, 64), "f4")
+
+    def planned(mesh, limit):
+        return sp.jit(lambda x: jnp.sort(x, 1), mesh=mesh, in_shardings=P("x"), memory_limit=limit)
+
+    with mock.patch.object(Strategy, "scratch", property(lambda self: 1 << 30)):
+        sp.testing.assert_matches(planned(cpu_mesh(x=8), "1MiB")(x), x)
+        with pytest.raises(sp.MemoryLimitError, match="No plan"):
+            planned(cpu_mesh(x=8), "3KiB")(x)
+        with pytest.raises(sp.MemoryLimitError, match="No plan"):
+            planned(cpu_mesh(x=8).abstract_mesh, "1MiB").plan(x)

@@ -1,10 +1,12 @@
 """Random programs against one device. Set PROGRAMS=2000 for a long run, and SEED for another."""
 
+import math
 import os
 from unittest import mock
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 from jax.sharding import AxisType, Mesh
@@ -53,12 +55,20 @@ def check(program, path):
     got = planned(*given)
     if isinstance(program, Adding):
         return assert_as_accurate(got, plain, args)
-    judge = {"bitwise": True} if isinstance(program, Moving) else {"tolerance": 1e-3}
+    judge(program, got, want, lambda: eagerly(plain, args))
+
+
+def eagerly(fn, args):
+    return fn(*map(jax.numpy.asarray, args))
+
+
+def judge(program, got, want, unfused):
+    how = {"bitwise": True} if isinstance(program, Moving) else {"tolerance": 1e-3}
     try:
-        sp.testing.assert_matches(got, want, **judge)
+        sp.testing.assert_matches(got, want, **how)
     except AssertionError:
         # JAX 0.10 fuses some overlapping updates wrongly even on one device. Unfused is slow.
-        sp.testing.assert_matches(got, plain(*map(jax.numpy.asarray, args)), **judge)
+        sp.testing.assert_matches(got, unfused(), **how)
 
 
 @pytest.mark.parametrize("share", range(SHARES))
@@ -73,5 +83,78 @@ def test_random_programs(kind, share, tmp_path):
         # Half of them are planned as if their values were large.
         with mock.patch.object(widths, "_SMALL", rng.choice([0, widths._SMALL])):
             check(kind(rng), tmp_path / "plan.json")
+
+    one()
+
+
+def check_inside_shard_map(program):
+    """Each of two blocks runs the program on arguments of its own."""
+    plain = program.function(constrain=False)
+    if math.prod(program.mesh.values()) > 4:
+        program.mesh = {"x": 2, "y": 2}
+    mesh = sp.cpu_mesh(block=2, **program.mesh)
+    blocks = [[x for _, x in program.args], [np.flip(x) for _, x in program.args]]
+    args = jax.tree.map(lambda *xs: np.stack(xs), *blocks)
+    want = jax.tree.map(lambda *xs: np.stack(xs), *(jax.jit(plain)(*each) for each in blocks))
+
+    def body(*xs):
+        return jax.tree.map(lambda y: y[None], plain(*(x[0] for x in xs)))
+
+    def layout(x):
+        return jax.P("block", *program.spec(x.ndim - 1))
+
+    specs = {"in_specs": jax.P("block"), "out_specs": jax.P("block"), "check_vma": False}
+    fn = jax.shard_map(body, mesh=mesh, axis_names={"block"}, **specs)
+    pins = {"in_shardings": tuple(map(layout, args)), "out_shardings": jax.tree.map(layout, want)}
+    hypothesis.note(f"{program}\n{pins}")
+    planned = sp.jit(fn, mesh=mesh, hardware=SHARDS_EAGERLY, **pins)
+    assert not planned.plan(*args).unruled
+    judge(
+        program,
+        planned(*args),
+        want,
+        lambda: jax.tree.map(lambda *xs: np.stack(xs), *(eagerly(plain, b) for b in blocks)),
+    )
+
+
+def check_under_explicit_axes(program):
+    """Where `jax.jit` accepts the program, the results must have its types."""
+    rng, plain = program.rng, program.function(constrain=False)
+    types = [rng.choice([AxisType.Explicit] * 3 + [AxisType.Auto]) for _ in program.mesh]
+    mesh = sp.cpu_mesh(**program.mesh).update(axis_types=(AxisType.Explicit, *types[1:]))
+    args = [x for _, x in program.args]
+    want = jax.jit(plain)(*args)
+
+    def place(x):
+        entries = zip(x.shape, program.spec(x.ndim))
+        even = [
+            e if e and n % math.prod(mesh.shape[a] for a in jax.tree.leaves(e)) == 0 else None
+            for n, e in entries
+        ]
+        return jax.device_put(x, jax.NamedSharding(mesh, jax.P(*even)))
+
+    placed = [*map(place, args)]
+    hypothesis.note(f"{program}\n{mesh}, {[x.sharding.spec for x in placed]}")
+    with jax.set_mesh(mesh):
+        got = sp.jit(plain, hardware=SHARDS_EAGERLY)(*placed)
+        try:
+            stock = jax.make_jaxpr(plain)(*placed).out_avals
+        except Exception:  # it wants a layout spelt out
+            stock = None
+    if stock:
+        assert [jax.typeof(x).sharding.spec for x in jax.tree.leaves(got)] == [
+            a.sharding.spec for a in stock
+        ]
+    judge(program, got, want, lambda: eagerly(plain, args))
+
+
+@pytest.mark.parametrize("setting", [check_inside_shard_map, check_under_explicit_axes])
+@pytest.mark.parametrize("kind", [Program, Moving])
+def test_random_programs_in_other_settings(kind, setting):
+    @hypothesis.seed(int(os.environ.get("SEED", 0)))
+    @hypothesis.settings(max_examples=-(-int(os.environ.get("PROGRAMS", 180)) // 9))
+    @hypothesis.given(st.randoms(use_true_random=True))
+    def one(rng):
+        setting(kind(rng))
 
     one()

@@ -85,8 +85,11 @@ class Fusion(NamedTuple):
         if all(self.readers.get(result, 0) <= 1 for result in instruction.outputs):
             return True
         # Each reader would repeat the work.
-        costly = isinstance(instruction, Compute) and instruction.strategy.space.rule.effort > 1
-        return not costly and source_bytes <= _MOST_GROWTH * instruction.outputs[0].bytes
+        if isinstance(instruction, Compute):
+            rule = instruction.strategy.space.rule
+            if rule.effort > 1 or rule.work is Work.REDUCE:
+                return False
+        return source_bytes <= _MOST_GROWTH * instruction.outputs[0].bytes
 
 
 def fusion_of(program: Program, placed: Set[ShardedValue]) -> Fusion:

@@ -25,6 +25,7 @@ from shardprop.ir.graph import Op
 from shardprop.rules.vocabulary import Work
 from shardprop.schedule.program import (
     Barrier,
+    Compute,
     Instruction,
     Loop,
     Manual,
@@ -175,6 +176,10 @@ class _Liveness:
         for result in kernel.outputs:
             if result not in fusion.placed:
                 self.allocate(result)
+        if isinstance(kernel, Compute) and kernel.strategy.scratch:
+            self.buffers.append(
+                Buffer(kernel.inputs[0], kernel.strategy.scratch, self.now, self.now)
+            )
         return intact
 
     def _start(self, start: Start, fusion: Fusion) -> None:

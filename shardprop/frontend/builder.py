@@ -17,6 +17,7 @@ from shardprop.ir.graph import Block, Op, Value
 from shardprop.ir.origin import Origin
 from shardprop.rules.registry import RULES
 from shardprop.sharding.layout import Axes, Sizes
+from shardprop.sharding.mesh import with_auto_axes
 
 # Given an equation's operands, a rewrite returns its results, or None to keep it as it is.
 Rewrite = Callable[["Builder", Any, list[Value]], Sequence[Value] | None]
@@ -132,7 +133,9 @@ class Builder:
         shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
         wide = any(value.itemsize >= 8 for value in operands)  # x64 may have been on only inside
         with jax.enable_x64(True) if wide else contextlib.nullcontext():
-            closed, _ = trace(fn, shapes, jax.sharding.get_abstract_mesh())
+            closed, _ = trace(
+                fn, shapes, with_auto_axes(jax.sharding.get_abstract_mesh()).abstract_mesh
+            )
         return self.inline(closed, operands)
 
     def keep(self, eqn: Any, inputs: list[Value], **params: Any) -> list[Value]:

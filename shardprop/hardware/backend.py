@@ -27,6 +27,8 @@ class Backend:
         float64_slowdown: how many times longer its products take in `float64` than at the peak.
         combines_collectives: it merges independent collectives into one launch by itself.
         delays_reductions: it puts reduce-scatters off, and holds their operands meanwhile.
+        expands_ragged_dots: it multiplies a masked copy of the rows for each group.
+        sorts_out_of_place: a sort needs second buffers for its operands and its results.
         slow_block_transposes: a gather along several dimensions ends in a slow pass.
         prefers_matrices: its products are fastest with one free dimension on each side.
         reduces_narrow_floats_wide: it adds `is_narrow_float` types at twice their width.
@@ -40,6 +42,8 @@ class Backend:
     float64_slowdown: float = 15  # an H100's 990 TFLOP/s over its 67; an A100's ratio is 16
     combines_collectives: bool = True
     delays_reductions: bool = True
+    expands_ragged_dots: bool = True
+    sorts_out_of_place: bool = False
     slow_block_transposes: bool = False
     prefers_matrices: bool = False
     reduces_narrow_floats_wide: bool = False
@@ -63,8 +67,8 @@ CPU = Backend(
     reduces_narrow_floats_wide=True,
     alters_narrow_floats=True,
 )
-_CUDA = Backend("cuda", aliases=("gpu",), memory_share=0.75)
-_TPU = Backend("tpu", widest_float=32)  # float64 is only emulated
+_CUDA = Backend("cuda", aliases=("gpu",), memory_share=0.75, sorts_out_of_place=True)
+_TPU = Backend("tpu", widest_float=32, expands_ragged_dots=False)  # float64 is only emulated
 _BACKENDS = {"cpu": CPU, "cuda": _CUDA, "gpu": _CUDA, "tpu": _TPU}
 
 

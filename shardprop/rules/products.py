@@ -92,7 +92,11 @@ def _ragged_dot(op: Op) -> Rule:
         extents = dict(zip(lhs + rhs + out, shard.shapes[0] + shard.shapes[1] + shard.shapes[3]))
         return 2 * math.prod(extents.values())
 
-    return Rule(label([lhs, rhs, (), out], traits), local, flops=flops)
+    def scratch(shard: Shard) -> int:
+        masked = shard.bytes(0) + (shard.bytes(1) if rows in rhs else 0)
+        return groups // shard.count(group) * masked if shard.backend.expands_ragged_dots else 0
+
+    return Rule(label([lhs, rhs, (), out], traits), local, flops=flops, scratch=scratch)
 
 
 @rule("conv_general_dilated")

@@ -239,7 +239,15 @@ def _sort(op: Op) -> Rule:
     """Every dimension but the sorted one."""
     dim = op.params["dimension" if op.name == "sort" else "reduction_dimension"]
     shape = op.inputs[0].shape
-    return Rule(label(_except(op, dim % len(shape))), effort=2 + math.log2(shape[dim]))
+
+    def scratch(shard: Shard) -> int:
+        return (
+            sum(map(shard.bytes, range(len(op.tensors)))) if shard.backend.sorts_out_of_place else 0
+        )
+
+    return Rule(
+        label(_except(op, dim % len(shape))), effort=2 + math.log2(shape[dim]), scratch=scratch
+    )
 
 
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {

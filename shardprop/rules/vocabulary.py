@@ -87,6 +87,7 @@ class Rule:
             are estimates from their arithmetic for each element, not measurements.
         outside: for an operation that XLA partitions, computes it as `outside(op, *operands)` on
             whole arrays. By default, the primitive itself.
+        scratch: the bytes that it needs while it runs, beside its operands and results.
     """
 
     factors: Mapping[Label, Factor] = field(default_factory=dict)
@@ -96,6 +97,7 @@ class Rule:
     work: Work = Work.KERNEL
     effort: float = 1.0
     outside: Callable[..., Any] | None = None
+    scratch: Callable[[Shard], int] | None = None
 
     @staticmethod
     def einsum(op: Op, notation: str, summed: str = "", **options: Any) -> Rule:

@@ -29,6 +29,7 @@ from shardprop.sums.count import is_maskable, partial_operands
 # programs.
 _SPARE = 1.2
 _SPARE_BYTES = 1 << 16
+_SPARE_SHARE = 0.001  # or so much of a device's memory, which nobody would trade time for
 # The first prices make the whole peak cost this share of the step, and each rise is so many times
 # the last. The ninth then outweighs the step a thousandfold, and the fourth about equals it, which
 # is as far as a limit that nobody asked for is worth pursuing.
@@ -118,9 +119,11 @@ class Search:
     @cached_property
     def _usual(self) -> tuple[Proposal, MemoryPrices]:
         """The best plan before any limit, and the prices that led to it."""
-        if self.spend or self.fastest.peak <= _SPARE_BYTES:
+        memory = self.resharder.cluster.hardware.memory_bytes or 0
+        spare = max(_SPARE_BYTES, _SPARE_SHARE * memory)
+        if self.spend or self.fastest.peak <= spare:
             return self.fastest, FREE
-        usual = _SPARE * self._baseline.peak + _SPARE_BYTES
+        usual = _SPARE * self._baseline.peak + spare
         leaner, prices = self._fit(self.fastest, FREE, usual, _MOST_SOFT_RISES)
         return (leaner, prices) if leaner.peak <= usual else (self.fastest, FREE)
 

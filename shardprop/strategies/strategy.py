@@ -115,6 +115,10 @@ class Strategy:
         return Effort(flops, slowdown, traffic, sends)
 
     @cached_property
+    def scratch(self) -> int:
+        return self.space.rule.scratch(self._typical) if self.space.rule.scratch else 0
+
+    @cached_property
     def _typical(self) -> Shard:
         """The shard of any operation with this strategy, for what depends only on shapes."""
         return self.shard(self.space.op)
