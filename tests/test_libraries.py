@@ -186,7 +186,7 @@ def test_many_queued_steps_do_not_deadlock():
     assert python(code, timeout=120) == "0.0\n"
 
 
-def test_an_ensemble_of_stiff_equations_sends_no_more_than_under_jax_jit(cpu_mesh):
+def test_an_ensemble_of_stiff_equations_solves_its_systems_sharded(cpu_mesh):
     import diffrax
 
     def solve(rate):
@@ -203,10 +203,11 @@ def test_an_ensemble_of_stiff_equations_sends_no_more_than_under_jax_jit(cpu_mes
 
     members = jax.NamedSharding(cpu_mesh(x=8), jax.P("x"))
     rates = jax.device_put(jnp.linspace(1, 20, 512), members)
-    planned, stock = (jit(jax.vmap(solve), out_shardings=members) for jit in (sp.jit, jax.jit))
-    sent = [sp.audit(each.lower(rates).compile()).wire_bytes for each in (planned, stock)]
-    assert sent[0] <= sent[1]
-    reasons = [each.reason for each in planned.plan(rates).collectives]
+    planned = sp.jit(jax.vmap(solve), out_shardings=members)
+    plan = planned.plan(rates)
+    solves = [op for op in plan.details.operations if op.name in ("lu", "triangular_solve")]
+    assert solves and all(op.results[0].layout.cut_axes for op in solves)
+    reasons = [each.reason for each in plan.collectives]
     assert not any("your own" in each for each in reasons) and any(
         "equinox's" in each for each in reasons
     )

@@ -19,6 +19,7 @@ from shardprop.ir.constants import is_zero
 from shardprop.lower.control import run_scan, run_while
 from shardprop.lower.operations import as_array, run_on_shards
 from shardprop.resharding.run import run_step, run_together
+from shardprop.rules.effects import RETURNING
 from shardprop.rules.shard import Shard, bind
 from shardprop.schedule.program import (
     Barrier,
@@ -175,6 +176,8 @@ class Emitter:
 
     def _outside(self, compute: Compute, operands: list[Any]) -> list[Any]:
         run = compute.strategy.space.rule.outside or bind
+        if compute.op.name in RETURNING:  # it runs on one device, where XLA may leave its results
+            return run(compute.op, *operands)
         results = run(compute.op, *map(self._pinned, operands, compute.inputs))
         results = results if compute.op.primitive.multiple_results else [results]
         return list(map(self._pinned, results, compute.outputs))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from shardprop.ir.graph import Graph
+from shardprop.passes.callbacks import keep_callback_results
 from shardprop.passes.casts import hoist_casts
 from shardprop.passes.dead_code import drop_dead_code
 from shardprop.passes.expansions import unshare_expansions
 
 
 def simplify(graph: Graph) -> Graph:
-    return unshare_expansions(drop_dead_code(hoist_casts(graph)))
+    for run in hoist_casts, drop_dead_code, unshare_expansions, keep_callback_results:
+        graph = run(graph)
+    return graph

@@ -17,20 +17,22 @@ from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard, bind
 from shardprop.rules.vocabulary import Rule, label
 
+RETURNING = "pure_callback", "io_callback"  # the callbacks that have results
+
 
 @rule("""
     pure_callback io_callback debug_callback debug_print check inspect_sharding dce_sink rng_uniform
 """)
 def _callback(op: Op) -> Rule:
-    """Nothing: it runs once, on whole values, as under `jax.jit`. See `sp.local` for shards."""
+    """Nothing: it runs once, on unsharded values, as under `jax.jit`. See `sp.local` for shards."""
 
     def sends(shard: Shard) -> list[Send]:  # XLA hands the one device's results to the others
         axes = shard.sizes.sharding_axes
-        outputs = range(len(op.inputs), len(op.tensors))
+        unsent = op.params.get("unsent", ())
+        outputs = [len(op.inputs) + i for i in range(len(op.outputs)) if i not in unsent]
         return [shard.send("all_reduce", axes, shard.bytes(t)) for t in outputs if axes]
 
-    returns = op.name in ("pure_callback", "io_callback")
-    return Rule(sends=sends, outside=_call_for_words if returns else None)
+    return Rule(sends=sends, outside=_call_for_words if op.name in RETURNING else None)
 
 
 def _has_words(dtype: Any) -> bool:
@@ -39,8 +41,14 @@ def _has_words(dtype: Any) -> bool:
 
 def _call_for_words(op: Op, *operands: Any) -> list[Any]:
     """XLA hands results round by adding zeros to them, which only integers survive unchanged."""
-    wanted = op.params["result_avals"]
-    sent = [jax.eval_shape(arrays.to_words, a) if _has_words(a.dtype) else a for a in wanted]
+    params = dict(op.params)
+    wanted, unsent = params["result_avals"], params.pop("unsent", ())
+    sent = [
+        jax.eval_shape(arrays.to_words, aval)
+        if _has_words(aval.dtype) and i not in unsent
+        else aval
+        for i, aval in enumerate(wanted)
+    ]
 
     def callback(*args: Any) -> list[Any]:
         results = list(op.params["callback"](*args))
@@ -57,10 +65,12 @@ def _call_for_words(op: Op, *operands: Any) -> list[Any]:
         return results
 
     avals = tuple(compat.ShapedArray(each.shape, each.dtype) for each in sent)
-    results = bind(op, *operands, callback=callback, result_avals=avals)
+    results = compat.bind(
+        op.primitive, operands, params | {"callback": callback, "result_avals": avals}
+    )
     return [
-        arrays.from_words(x, aval.dtype) if _has_words(aval.dtype) else x
-        for x, aval in zip(results, wanted)
+        x if words is aval else arrays.from_words(x, aval.dtype)
+        for x, aval, words in zip(results, wanted, sent)
     ]
 
 

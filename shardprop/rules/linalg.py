@@ -13,6 +13,17 @@ from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Place, Rule, label
 
+# However small a matrix is, a routine takes as long on it as moving so many bytes would. Measured
+# on 2 x 2 matrices on one core (260 ns and 70 ns), for the `cpu` preset's quarter of a core a
+# device.
+_LEAST_TO_FACTORISE = 10_000
+_LEAST_TO_SOLVE = 2_800
+
+
+def _effort(op: Op, passes: float, least_bytes: int) -> float:
+    matrices = math.prod(op.outputs[0].shape[: len(op.inputs[0].shape) - 2])
+    return max(passes, least_bytes * matrices / sum(v.size * v.itemsize for v in op.tensors))
+
 
 def _batch(op: Op, core_rank: int) -> dict[Label, Factor]:
     batch = range(len(op.inputs[0].shape) - core_rank)
@@ -27,7 +38,8 @@ def _batch(op: Op, core_rank: int) -> dict[Label, Factor]:
 """)
 def _factorisation(op: Op) -> Rule:
     """Batch dimensions."""
-    return Rule(_batch(op, 2), effort=min(op.inputs[0].shape[-2:]))
+    effort = _effort(op, min(op.inputs[0].shape[-2:]), _LEAST_TO_FACTORISE)
+    return Rule(_batch(op, 2), effort=effort)
 
 
 @rule("lu_pivots_to_permutation")
@@ -43,7 +55,8 @@ def _solve(op: Op) -> Rule:
     sides = len(op.outputs[0].shape) - (1 if op.params.get("left_side", True) else 2)
     factors = _batch(op, 2 if triangular else 1)
     factors["sides"] = Factor((Place(last - 1, sides), Place(last, sides)))
-    return Rule(factors, effort=max(op.inputs[0].shape[-1] / 8, 2) if triangular else 4)
+    passes = max(op.inputs[0].shape[-1] / 8, 2)
+    return Rule(factors, effort=_effort(op, passes, _LEAST_TO_SOLVE) if triangular else 4)
 
 
 @rule("fft")
