@@ -421,5 +421,7 @@ def test_every_rule_is_validated():
     }
     # XLA partitions these. Two need the mesh (see test_inner_features), and one needs a GPU.
     newer = {"_empty", "_poisson"}  # JAX 0.10 emits neither
-    unseen = {maker.__name__ for maker in built_in - seen} - newer
+    # Those of collectives need a `shard_map`: see test_shard_map.
+    elsewhere = {maker for maker in built_in if maker.__module__.endswith(".collectives")}
+    unseen = {maker.__name__ for maker in built_in - seen - elsewhere} - newer
     assert unseen == {"_shard_map", "_custom_partitioning", "_cudnn_attention"}

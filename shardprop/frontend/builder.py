@@ -13,7 +13,7 @@ import numpy as np
 from shardprop import compat
 from shardprop.frontend.trace import trace, without_mesh_types
 from shardprop.hardware.backend import Backend
-from shardprop.ir.graph import Block, Op, Value
+from shardprop.ir.graph import Block, Op, Value, needs_x64
 from shardprop.ir.origin import Origin
 from shardprop.rules.registry import RULES
 from shardprop.sharding.layout import Axes, Sizes
@@ -131,7 +131,7 @@ class Builder:
     def call(self, fn: Callable[..., Any], *operands: Value) -> list[Value]:
         """Add whatever a JAX function of the operands computes."""
         shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
-        wide = any(value.itemsize >= 8 for value in operands)  # x64 may have been on only inside
+        wide = any(needs_x64(value.dtype) for value in operands)  # it may be on only inside
         with jax.enable_x64(True) if wide else contextlib.nullcontext():
             closed, _ = trace(
                 fn, shapes, with_auto_axes(jax.sharding.get_abstract_mesh()).abstract_mesh

@@ -290,3 +290,8 @@ def is_float(value: Value) -> bool:
 @cache
 def _is_inexact(dtype: Any) -> bool:
     return dtype is not None and jax.dtypes.issubdtype(dtype, np.inexact)
+
+
+def needs_x64(dtype: Any) -> bool:
+    """Not so for a key or a `complex64`, though they take 8 bytes too."""
+    return isinstance(dtype, np.dtype) and dtype.itemsize == (16 if dtype.kind == "c" else 8)

@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from shardprop import compat
 from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
+from shardprop.ir.graph import needs_x64
 from shardprop.lower.control import run_scan, run_while
 from shardprop.lower.operations import as_array, run_on_shards
 from shardprop.resharding.run import run_step, run_together
@@ -203,5 +204,5 @@ def _cast(x: Any, sharded: ShardedValue) -> Any:
 def _types_of(instruction: Instruction) -> contextlib.AbstractContextManager[Any]:
     """Even with x64 off, terms may wait in 64 bits, and the function may switch it on inside."""
     tensors = instruction.inputs + instruction.outputs
-    wide = not instruction.bodies and any(x.itemsize >= 8 for x in tensors)
+    wide = not instruction.bodies and any(needs_x64(x.dtype) for x in tensors)
     return compat.allow_64_bits() if wide else contextlib.nullcontext()
