@@ -17,9 +17,7 @@ from shardprop.api.pins import is_tensor
 from shardprop.frontend.trace import trace
 from shardprop.ir.jaxprs import distinct_equations
 from shardprop.sharding.layout import Pin, Sizes
-from shardprop.sharding.mesh import AnyMesh, with_auto_axes
-
-NO_MESH = AbstractMesh((), ())
+from shardprop.sharding.mesh import NO_MESH, AnyMesh, with_auto_axes
 
 
 class Trace(NamedTuple):

@@ -13,7 +13,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardprop import compat
-from shardprop.api.explicit import NO_MESH, argument_types, trace_for, trace_on, typed_spec
+from shardprop.api.explicit import argument_types, trace_for, trace_on, typed_spec
 from shardprop.api.leaves import layout_of, sharding_of, type_of
 from shardprop.api.options import Options
 from shardprop.api.pins import AUTO, ByPath, is_tensor, leaf_paths, pin_of, spread
@@ -26,7 +26,7 @@ from shardprop.ir.graph import Value
 from shardprop.ir.jaxprs import mesh_named_in
 from shardprop.planner import Request
 from shardprop.sharding.layout import Layout, Pin, Sizes
-from shardprop.sharding.mesh import AnyMesh, check_mesh, default_mesh
+from shardprop.sharding.mesh import NO_MESH, AnyMesh, check_mesh, default_mesh
 
 
 def _offloaded_to(sharding: Any) -> str | None:

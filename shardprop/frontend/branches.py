@@ -12,6 +12,7 @@ import numpy as np
 
 from shardprop.ir.constants import known, known_indices, over_trips
 from shardprop.ir.graph import Block, Op, Role, Value
+from shardprop.rules.effects import RETURNING
 
 # The share of a branch that calls back to the host, beside one that does not. A guess: a program
 # that did so often would be bound by the host, whatever its layouts.
@@ -19,7 +20,7 @@ _RARE = 0.01
 # That of a branch that is never seen to run, so that its layouts are still sound.
 _NEVER = 1e-4
 _MOST_TRIPS = 1 << 16  # that are counted
-_CALLBACKS = "pure_callback", "io_callback", "debug_callback", "debug_print"
+_CALLBACKS = *RETURNING, "debug_callback", "debug_print"
 
 
 def guess_shares(index: Value, branches: Sequence[Block]) -> None:

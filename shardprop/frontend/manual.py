@@ -17,13 +17,12 @@ from typing import Any
 
 from shardprop.frontend.builder import Builder, Rewrite
 from shardprop.frontend.calls import parse_spec
-from shardprop.frontend.regions import add_region, add_results
+from shardprop.frontend.regions import VIEWS, add_region, add_results
 from shardprop.ir.graph import Block, Op, Role, Value, port
 from shardprop.rules.collectives import COLLECTIVES, SUMS, named_axes
 from shardprop.rules.vocabulary import can_be_partial
 from shardprop.sharding.layout import Axes, Layout, Pin, Sizes
 
-_RENAMINGS = "reshape", "transpose", "squeeze", "broadcast_in_dim"
 # They only change what JAX's types say of a block.
 _CASTS = (
     "pvary preduced vary_unreduced_cast vary_unreduced_cast_p reduced_vary_cast reduced_vary_cast_p"
@@ -99,7 +98,7 @@ def _without_last_sum(
                 return op.inputs[0], axes
             reader.inputs = op.inputs[:1]
             return result, axes
-        if op.name not in _RENAMINGS or op.inputs[0].size != value.size:
+        if op.name not in VIEWS or op.inputs[0].size != value.size:
             break
         value, reader = op.inputs[0], op
     return result, ()

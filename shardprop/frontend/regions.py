@@ -15,7 +15,7 @@ from shardprop.frontend.builder import Builder, Rewrite
 from shardprop.ir.constants import known
 from shardprop.ir.graph import Block, Op, Role, Use, Value, port
 
-_VIEWS = "transpose", "reshape", "squeeze", "broadcast_in_dim"
+VIEWS = "transpose", "reshape", "squeeze", "broadcast_in_dim"
 
 
 def add_region(
@@ -66,10 +66,10 @@ def _hoist(builder: Builder, blocks: Sequence[Block], consts: Sequence[Op]) -> l
 
     # A view costs nothing inside, and would have to be stored outside.
     body.ops = [
-        op for op in body.ops if not op.outputs or op.outputs[0] not in moved or op.name in _VIEWS
+        op for op in body.ops if not op.outputs or op.outputs[0] not in moved or op.name in VIEWS
     ]
     read = [value for op in body.ops for value in op.inputs] + [use.value for use in body.results]
-    needed = [v for v in dict.fromkeys(read) if v in moved and moved[v].name not in _VIEWS]
+    needed = [v for v in dict.fromkeys(read) if v in moved and moved[v].name not in VIEWS]
     for op in dict.fromkeys(moved.values()):  # those that nothing needs are dropped later
         inputs = [outer.get(value, value) for value in op.inputs]
         twin = op.with_tensors(inputs, [each.like() for each in op.outputs])

@@ -10,6 +10,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from shardprop import compat
+from shardprop.sharding.mesh import NO_MESH
 
 
 def trace(fn: Callable[..., Any], args: Sequence[Any], mesh: AbstractMesh) -> tuple[Any, Any]:
@@ -23,7 +24,7 @@ def without_mesh_types(combiner: Any) -> Any:
     Explicit and Manual ones are at odds with the manual region in which it will run."""
     jaxpr, _ = compat.open_jaxpr(combiner)
     scalars = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
-    closed, _ = trace(partial(_evaluate, combiner), scalars, AbstractMesh((), ()))
+    closed, _ = trace(partial(_evaluate, combiner), scalars, NO_MESH)
     return closed if isinstance(combiner, compat.ClosedJaxpr) else compat.open_jaxpr(closed)[0]
 
 

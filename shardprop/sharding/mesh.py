@@ -15,6 +15,7 @@ from shardprop.errors import ShardingError
 from shardprop.sharding.layout import Layout, Pin, Shape, Sizes
 
 AnyMesh = Mesh | AbstractMesh
+NO_MESH = AbstractMesh((), ())
 
 _MOST_AXES = 6  # the stated limit: finding a reshard takes time exponential in the axes
 
