@@ -9,9 +9,9 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from absl import logging
@@ -21,6 +21,8 @@ from rich.console import Console
 
 from shardprop import compat
 from shardprop.cost.evaluate import Evaluation, evaluate
+from shardprop.economy.rewrites import Rewrites
+from shardprop.economy.trials import Allowed, Economy
 from shardprop.errors import MemoryLimitError, ShardingError
 from shardprop.frontend.build import ArgumentSpec, Boundary, build_graph
 from shardprop.hardware.cluster import Cluster
@@ -36,7 +38,7 @@ from shardprop.passes.simplify import simplify
 from shardprop.plan.data import PlanData, Tensor
 from shardprop.plan.explain import Explainer
 from shardprop.plan.record import Recorder, versions
-from shardprop.plan.replay import check_boundary, replay, stale
+from shardprop.plan.replay import check_boundary, check_options, replay, stale
 from shardprop.resharding.resharder import Resharder
 from shardprop.schedule.printer import show
 from shardprop.schedule.program import ShardedValue
@@ -53,7 +55,6 @@ from shardprop.sharding.mesh import (
 )
 from shardprop.sharding.storage import stored_spec
 from shardprop.sharding.subaxis import sub_axis
-from shardprop.strategies.table import strategy_table
 from shardprop.units import show_bytes
 
 MOST_NODES = 1_000_000  # the stated limit
@@ -73,6 +74,7 @@ class Request:
     donated: the arguments whose memory the results may take.
     spend: whether memory under `limit` should be traded for less traffic.
     obey: whether the function's own sharding constraints count.
+    allowed: whether values may be recomputed, and the number of micro-batches.
     saved: a plan to replay.
     finer: whether unpinned arguments and results may lie on a finer mesh.
     """
@@ -86,6 +88,7 @@ class Request:
     limit: int | None = None
     spend: bool = False
     obey: bool = True
+    allowed: Allowed = field(default_factory=Allowed)
     saved: PlanData | None = None
     finer: bool = False
 
@@ -99,15 +102,29 @@ class Request:
         return replace(self, boundary=boundary, saved=None)
 
 
+class _Solved(NamedTuple):
+    rewrites: Rewrites
+    graph: Graph
+    evaluation: Evaluation
+    needs: float | None
+
+
 @dataclass(eq=False, repr=False)
 class Planned:
-    """A request, solved. `captured` are the constants that its program takes as arguments.
-    If the model finds no plan that fits, this is the leanest, and has a limit that it `needs`. It
-    `is_retry` if the compiler disagreed with the model about an earlier one."""
+    """A request, solved.
+
+    Attributes:
+        captured: the constants that its program takes as arguments.
+        written, graph: the function as it was written, and after the `rewrites` that save memory.
+        needs: if the model finds no plan that fits, this is the leanest, and needs such a limit.
+        is_retry: whether the compiler disagreed with the model about an earlier plan.
+    """
 
     request: Request
-    graph: Graph
     captured: Sequence[int]
+    written: Graph
+    rewrites: Rewrites
+    graph: Graph
     evaluation: Evaluation
     needs: float | None
     is_retry: bool
@@ -138,7 +155,7 @@ class Planned:
         explainer = Explainer(
             self.graph, self.evaluation.decisions.strategies, paths, self.cluster.sizes
         )
-        return Recorder(self.graph, self.evaluation, self.cluster, explainer)
+        return Recorder(self.written, self.rewrites, self.graph, self.evaluation, explainer)
 
     def compiler_options(self) -> dict[str, Any]:
         mesh, found = self.request.mesh, self.evaluation
@@ -210,14 +227,14 @@ def plan(request: Request, tighter: float = 1.0) -> Planned:
             if reason := meshes.conflict(graph, cluster.sizes, finer):
                 raise ShardingError(f"The shardings of {request.name} {reason}")
         if request.saved:
-            evaluation, needed = _replay(request, request.saved, graph, cluster)
+            solved = _replay(request, request.saved, graph, cluster)
         else:
-            evaluation, needed = _search(request, graph, cluster, MARGIN * tighter)
+            solved = _search(request, graph, cluster, MARGIN * tighter)
 
     logging.vlog(1, "Planned %s: %d nodes.", request.name, len(graph.nodes))
     if logging.vlog_is_on(2):
-        logging.vlog(2, "%s", show(evaluation.program))
-    return Planned(request, graph, list(captured), evaluation, needed, tighter != 1)
+        logging.vlog(2, "%s", show(solved.evaluation.program))
+    return Planned(request, list(captured), graph, *solved, tighter != 1)
 
 
 def _graph(request: Request, cluster: Cluster, captured: dict[int, ArgumentSpec]) -> Graph:
@@ -241,38 +258,43 @@ def _off_sub_axes(spec: ArgumentSpec) -> ArgumentSpec:
     return spec._replace(pin=None) if spec.inherited and on_sub_axes else spec
 
 
-def _replay(
-    request: Request, saved: PlanData, graph: Graph, cluster: Cluster
-) -> tuple[Evaluation, float | None]:
-    """Its evaluation, and the limit that it needs if it is over the present one."""
+def _replay(request: Request, saved: PlanData, graph: Graph, cluster: Cluster) -> _Solved:
     if saved.fine_mesh != saved.mesh and meshes.obstacle(graph, _may_be_finer(request, graph)):
         raise stale(saved, f"it is on {saved.fine_mesh}, and this call must keep its axes whole")
+    check_options(saved, *request.allowed)
     cluster = cluster.on(saved.fine_mesh)
-    decisions = replay(saved, graph, cluster)
+    graph, decisions = replay(saved, graph, cluster)
     evaluation = evaluate(graph, decisions, Resharder(cluster), request.donated)
     over = request.limit is not None and evaluation.peak > request.limit
-    return evaluation, float(evaluation.peak) if over else None
+    return _Solved(saved.details.rewrites, graph, evaluation, evaluation.peak if over else None)
 
 
-def _search(
-    request: Request, graph: Graph, cluster: Cluster, share: float
-) -> tuple[Evaluation, float | None]:
-    """The best plan in this `share` of the limit. If none fits, the leanest, and a limit for it."""
+def _search(request: Request, graph: Graph, cluster: Cluster, share: float) -> _Solved:
+    """The best plan in this `share` of the limit, or if none fits, the leanest."""
     budget = None if request.limit is None else request.limit * share
     prefetch = int(min(_MOST_BUCKET, _BUCKET_SHARE * (budget or math.inf)))
     prefetch = prefetch if cluster.backend.overlaps and cluster.sizes.sharding_axes else 0
+    sizes = meshes.pinned_mesh(graph, cluster.sizes)
+    assert sizes
+    resharder = Resharder(cluster.on(sizes))
+    may_split = not meshes.obstacle(graph, _may_be_finer(request, graph))
+
+    def layouts(search: Search, limit: float | None) -> Found:
+        found = Found(search, search.run(limit))
+        return refined(found, limit) if may_split else found
+
     with _progress(request.name) as tick:
-        sizes = meshes.pinned_mesh(graph, cluster.sizes)
-        assert sizes
-        table = strategy_table(graph, sizes, cluster.backend, request.finer)
-        resharder = Resharder(cluster.on(sizes))
-        search = Search(graph, table, resharder, request.donated, request.spend, tick, prefetch)
-        best = search.run(budget)
-        if not meshes.obstacle(graph, _may_be_finer(request, graph)):
-            search, best = refined(Found(search, best), budget)
-        if budget is None or best.peak <= budget:
-            return best.evaluation, None
-        return best.evaluation, search.least_limit(best) / share
+        settings = request.donated, request.spend, tick, prefetch, request.finer
+        economy = Economy(
+            graph,
+            cluster,
+            request.allowed,
+            lambda graph: Search(graph, resharder, *settings),
+            layouts,
+        )
+        best = economy.run(budget)
+        needs = None if budget is None or best.peak <= budget else economy.least_limit(best) / share
+    return _Solved(best.rewrites, best.search.graph, best.proposal.evaluation, needs)
 
 
 def _checked_against(saved: PlanData, request: Request, cluster: Cluster) -> Request:

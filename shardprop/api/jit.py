@@ -17,7 +17,7 @@ from shardprop.api.executable import Executable, OtherSignature
 from shardprop.api.explicit import Trace, explicit_types
 from shardprop.api.leaves import sharding_of, type_of
 from shardprop.api.options import Options
-from shardprop.api.pins import is_tensor, leaf_paths
+from shardprop.api.pins import AUTO, is_tensor, leaf_paths
 from shardprop.api.plan import Plan
 from shardprop.api.signature import Form, Signature
 from shardprop.api.traced import Traced, trace_call, trace_without_mesh
@@ -35,6 +35,8 @@ def jit(
     memory_limit: int | str | None = None,
     hardware: Hardware | str | None = None,
     plan: Plan | str | None = None,
+    remat: bool = True,
+    microbatches: Any = AUTO,
     constraints: str = "obey",
     static_argnums: int | Iterable[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
@@ -56,13 +58,25 @@ def jit(
         memory_limit: peak bytes on a device, such as "60GiB".
         hardware: an `sp.Hardware` or a preset's name; by default, from the mesh's devices.
         plan: a saved plan, or its path, to use without solving.
+        remat: whether values may be computed again rather than kept, to fit or to be faster.
+        microbatches: with `sp.AUTO`, parts of the function may run in pieces, one after another. A
+            number forces so many pieces of the batch, and 1 forbids all pieces.
         constraints: "ignore" drops the function's own `with_sharding_constraint`s.
 
     The other options are those of `jax.jit`.
     """
     for_jax = {"keep_unused": keep_unused, "compiler_options": compiler_options}
     options = Options(
-        mesh, in_shardings, out_shardings, memory_limit, hardware, plan, constraints, for_jax
+        mesh,
+        in_shardings,
+        out_shardings,
+        memory_limit,
+        hardware,
+        plan,
+        remat,
+        microbatches,
+        constraints,
+        for_jax,
     )
     argument_options = {
         "static_argnums": static_argnums,

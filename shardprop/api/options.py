@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from shardprop import compat
 from shardprop.api import hosts
-from shardprop.api.pins import named_shardings
+from shardprop.api.pins import AUTO, named_shardings
 from shardprop.api.plan import Plan
+from shardprop.economy.trials import Allowed
 from shardprop.errors import ShardingError
 from shardprop.hardware import devices
 from shardprop.hardware.backend import backend_for
@@ -30,6 +33,8 @@ class Options:
     memory_limit: Any
     hardware: Any
     plan: Any
+    remat: bool
+    microbatches: Any
     constraints: str
     for_jax: dict[str, Any]  # passed on to `jax.jit` as they are
 
@@ -38,6 +43,18 @@ class Options:
             self.mesh = whole_mesh(check_mesh(self.mesh))
         if not isinstance(self.constraints, str) or self.constraints not in ("obey", "ignore"):
             raise ShardingError(f'constraints={self.constraints!r} is neither "obey" nor "ignore".')
+        if not isinstance(self.remat, bool | np.bool_):
+            raise ShardingError(
+                f"remat={self.remat!r} is neither True nor False. For a policy of your own, use "
+                "jax.checkpoint in the function."
+            )
+        count = self.microbatches
+        if count is not AUTO and (
+            not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 1
+        ):
+            raise ShardingError(
+                f"microbatches={count!r} is neither sp.AUTO nor a positive integer."
+            )
         if not isinstance(options := self.for_jax["compiler_options"], Mapping | None):
             raise ShardingError(
                 f"compiler_options={options!r} is not a dict. Give one from XLA's names to values."
@@ -51,6 +68,12 @@ class Options:
             raise ShardingError(
                 f"plan={self.plan!r} is not a plan. Give an sp.Plan, or its file's path."
             )
+
+    @property
+    def allowed(self) -> Allowed:
+        return Allowed(
+            bool(self.remat), None if self.microbatches is AUTO else int(self.microbatches)
+        )
 
     def mesh_for(self, shardings: Iterable[Any]) -> AnyMesh | None:
         """None if nothing outside the function names one."""

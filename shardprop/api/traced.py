@@ -120,6 +120,7 @@ class Traced:
             limit=options.limit_for(mesh),
             spend=options.memory_limit is not None,
             obey=options.constraints == "obey",
+            allowed=options.allowed,
             saved=options.plan,
             finer=not mesh.explicit_axes and not any(s.distributed for s in arguments + results),
         )

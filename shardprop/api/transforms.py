@@ -18,6 +18,7 @@ from shardprop import compat
 from shardprop.api.explicit import typed_spec, with_explicit_types
 from shardprop.api.pins import is_tensor
 from shardprop.api.traced import Traced
+from shardprop.economy.trials import Allowed
 from shardprop.errors import ShardingError
 from shardprop.frontend.build import Boundary
 from shardprop.frontend.calls import PIN_SCOPE
@@ -34,6 +35,7 @@ class _Setting(NamedTuple):
     limit: int | None
     spend: bool
     obey: bool
+    allowed: Allowed
 
 
 def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
@@ -46,6 +48,7 @@ def transformable(traced: Traced) -> tuple[Callable[..., Any], bool]:
         options.limit_for(mesh),
         options.memory_limit is not None,
         options.constraints == "obey",
+        options.allowed,
     )
     jaxpr, consts = compat.constants_as_operands(traced.closed)
     ins, outs = [None] * len(consts) + traced.pins, [spec.pin for spec in traced.results]
@@ -124,10 +127,20 @@ def _bind(jaxpr: Any, consts: list[Any], operands: Sequence[Any], setting: _Sett
 
 
 def _lower(*operands: Any, jaxpr: Any, setting: _Setting) -> list[Any]:
-    name, mesh, hardware, limit, spend, obey = setting
+    name, mesh, hardware, limit, spend, obey, allowed = setting
     boundary = Boundary.free(jaxpr)
     planned = plan(
-        Request(name, jaxpr, mesh, hardware, boundary, limit=limit, spend=spend, obey=obey)
+        Request(
+            name,
+            jaxpr,
+            mesh,
+            hardware,
+            boundary,
+            limit=limit,
+            spend=spend,
+            obey=obey,
+            allowed=allowed,
+        )
     )
     if planned.needs and spend:  # without a limit of the user's own, the compiler is left to judge
         raise planned.refusal()

@@ -130,13 +130,7 @@ class Builder:
 
     def call(self, fn: Callable[..., Any], *operands: Value) -> list[Value]:
         """Add whatever a JAX function of the operands computes."""
-        shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
-        wide = any(needs_x64(value.dtype) for value in operands)  # it may be on only inside
-        with jax.enable_x64(True) if wide else contextlib.nullcontext():
-            closed, _ = trace(
-                fn, shapes, with_auto_axes(jax.sharding.get_abstract_mesh()).abstract_mesh
-            )
-        return self.inline(closed, operands)
+        return self.inline(traced_on(fn, operands), operands)
 
     def keep(self, eqn: Any, inputs: list[Value], **params: Any) -> list[Value]:
         """Add an equation's own primitive, with any `params` changed."""
@@ -172,6 +166,22 @@ class Builder:
                 return earlier
         self.block.ops.append(op.adopt_outputs())
         return op.outputs
+
+
+def traced_on(
+    fn: Callable[..., Any],
+    operands: Sequence[Value],
+    results: Sequence[Value] = (),
+    axes: Sequence[tuple[str, int]] = (),
+) -> Any:
+    """The closed jaxpr of a function of such values. `results` are any that it is known to give."""
+    shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
+    wide = any(
+        needs_x64(value.dtype) for value in (*operands, *results)
+    )  # it may be on only inside
+    with jax.enable_x64(True) if wide else contextlib.nullcontext():
+        mesh = with_auto_axes(jax.sharding.get_abstract_mesh()).abstract_mesh
+        return trace(fn, shapes, mesh, axes)[0]
 
 
 def _makes_nothing(eqn: Any) -> bool:

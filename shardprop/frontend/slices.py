@@ -16,7 +16,7 @@ from jax import lax
 
 from shardprop.frontend.builder import Builder, Rewrite
 from shardprop.ir.constants import is_zero
-from shardprop.ir.graph import Op, Piece, Value
+from shardprop.ir.graph import Op, Portion, Value
 
 _Range = tuple[Value | None, int, int]  # with no value, `length` fill values
 # Ranges that one range may turn into. A bound on growth: a chain of rolls would else add one each.
@@ -32,12 +32,14 @@ def join(
     if results == [[(first, 0, first.shape[dim])]]:
         return [first]
     number: dict[Value | None, int] = {value: i for i, value in enumerate(operands)}
-    pieces = tuple(tuple(Piece(number.get(v), s, n) for v, s, n in ranges) for ranges in results)
-    lengths = [sum(piece.length for piece in each) for each in pieces]
+    portions = tuple(
+        tuple(Portion(number.get(v), s, n) for v, s, n in ranges) for ranges in results
+    )
+    lengths = [sum(portion.length for portion in each) for each in portions]
     outputs = [first.like((*first.shape[:dim], n, *first.shape[dim + 1 :])) for n in lengths]
-    filled = any(piece.operand is None for each in pieces for piece in each)
+    filled = any(portion.operand is None for each in portions for portion in each)
     inputs = [*operands, fill] if fill and filled else operands
-    return builder.emit("join", inputs, outputs, dim=dim, pieces=pieces)
+    return builder.emit("join", inputs, outputs, dim=dim, portions=portions)
 
 
 def _merged(ranges: Sequence[_Range], dim: int) -> list[_Range]:
@@ -71,8 +73,8 @@ def is_join(value: Value, dim: int) -> bool:
 def ranges_of(joined: Value) -> list[_Range]:
     assert joined.producer
     op, index = joined.producer
-    pieces = op.params["pieces"][index - len(op.inputs)]
-    return [(None if i is None else op.inputs[i], start, length) for i, start, length in pieces]
+    portions = op.params["portions"][index - len(op.inputs)]
+    return [(None if i is None else op.inputs[i], start, length) for i, start, length in portions]
 
 
 def _within(ranges: Sequence[_Range], start: int, length: int) -> list[_Range]:

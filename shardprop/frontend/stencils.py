@@ -38,11 +38,17 @@ def _sliced(value: Value) -> tuple[Value, Shape]:
     """The grid that a value is a slice of, which may be itself, and the slice's corner."""
     corner, shape = [0] * len(value.shape), value.shape
     while value.producer and (op := value.producer.op).name == "join":
-        pieces, dim = op.params["pieces"][value.producer.index - len(op.inputs)], op.params["dim"]
-        if len(pieces) > 1 or shape[dim] < _LEAST_SHARE * op.inputs[pieces[0].operand].shape[dim]:
+        portions, dim = (
+            op.params["portions"][value.producer.index - len(op.inputs)],
+            op.params["dim"],
+        )
+        if (
+            len(portions) > 1
+            or shape[dim] < _LEAST_SHARE * op.inputs[portions[0].operand].shape[dim]
+        ):
             break
-        value = op.inputs[pieces[0].operand]
-        corner[dim] += pieces[0].start
+        value = op.inputs[portions[0].operand]
+        corner[dim] += portions[0].start
     return value, tuple(corner)
 
 

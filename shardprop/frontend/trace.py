@@ -13,10 +13,16 @@ from shardprop import compat
 from shardprop.sharding.mesh import NO_MESH
 
 
-def trace(fn: Callable[..., Any], args: Sequence[Any], mesh: AbstractMesh) -> tuple[Any, Any]:
-    """A closed jaxpr and its results' pytree. Bare `PartitionSpec`s inside refer to `mesh`."""
+def trace(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    mesh: AbstractMesh,
+    axes: Sequence[tuple[str, int]] = (),
+) -> tuple[Any, Any]:
+    """A closed jaxpr and its results' pytree. Bare `PartitionSpec`s inside refer to `mesh`. The
+    function may also name `axes`."""
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.make_jaxpr(fn, return_shape=True)(*args)
+        return jax.make_jaxpr(fn, axis_env=axes or None, return_shape=True)(*args)
 
 
 def without_mesh_types(combiner: Any) -> Any:

@@ -159,11 +159,11 @@ def _reshape(op: Op, x: np.ndarray) -> np.ndarray | None:
 
 
 def _join(op: Op, *operands: np.ndarray) -> np.ndarray | None:
-    (pieces, *others), dim = op.params["pieces"], op.params["dim"]
-    if others or any(p.operand is None for p in pieces):
+    (portions, *others), dim = op.params["portions"], op.params["dim"]
+    if others or any(p.operand is None for p in portions):
         return None
     whole = [np.broadcast_to(x, value.shape) for x, value in zip(operands, op.inputs)]
-    return np.concatenate([whole[i].take(range(s, s + n), dim) for i, s, n in pieces], dim)
+    return np.concatenate([whole[i].take(range(s, s + n), dim) for i, s, n in portions], dim)
 
 
 def _convert(op: Op, x: np.ndarray) -> np.ndarray | None:

@@ -86,7 +86,7 @@ class Value:
         return Value(compat.ShapedArray(tuple(shape), self.dtype))
 
 
-class Piece(NamedTuple):
+class Portion(NamedTuple):
     """Part of a `join`'s result: a range of an operand, or with None, `length` fill values."""
 
     operand: int | None
@@ -115,6 +115,7 @@ class Op:
     ports: Sequence[Op] = ()
     blocks: Sequence[Block] = ()
     feeds: Sequence[Use] = ()  # the ports that take a region's inputs
+    recomputed: bool = False  # the planner added it, so that an earlier result need not be kept
 
     @property
     def tensors(self) -> list[Value]:
@@ -133,12 +134,25 @@ class Op:
     def with_tensors(self, inputs: list[Value], outputs: list[Value]) -> Op:
         """The same operation on other values. A region's ports and blocks are left out."""
         traits = self.primitive, self.has_effects, self.outside, self.pins, self.role
-        return Op(self.name, inputs, outputs, self.params, self.origin, *traits)
+        op = Op(self.name, inputs, outputs, self.params, self.origin, *traits)
+        op.recomputed = self.recomputed
+        return op
 
     def adopt_outputs(self) -> Op:
         for index, value in enumerate(self.outputs, len(self.inputs)):
             value.producer = Use(self, index)
         return self
+
+    def walk(self) -> Iterator[Op]:
+        """Itself, or of a region, every port and operation at any depth, producers first."""
+        if not self.ports:
+            yield self
+            return
+        fed = dict.fromkeys(use.op for use in self.feeds)
+        yield from fed
+        for block in self.blocks:
+            yield from block.walk()
+        yield from (port for port in self.ports if port not in fed)
 
     def operands(self) -> Sequence[Use]:
         return self.feeds if self.ports else [Use(self, i) for i in range(len(self.inputs))]
@@ -156,11 +170,7 @@ class Block:
         """Every operation that has a layout to choose, at any depth, producers first."""
         for op in self.ops:
             if op.ports:
-                fed = dict.fromkeys(use.op for use in op.feeds)
-                yield from fed
-                for block in op.blocks:
-                    yield from block.walk()
-                yield from (port for port in op.ports if port not in fed)
+                yield from op.walk()
             else:
                 yield op
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from shardprop.lower.operations import as_array
+from shardprop.resharding.arrays import as_array
 from shardprop.rules.reductions import extreme_over
 from shardprop.rules.shard import Shard
 from shardprop.schedule.program import ReadLayer, Scan, While, WriteLayer

@@ -19,9 +19,10 @@ from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import needs_x64
 from shardprop.lower.control import read_layer, run_scan, run_while, write_layer
-from shardprop.lower.operations import as_array, join_chunks, patched, run_on_shards, take_chunk
+from shardprop.lower.operations import join_chunks, patched, run_on_shards, take_chunk
 from shardprop.lower.order import made_by, read_by, to_run
 from shardprop.resharding import arrays
+from shardprop.resharding.arrays import as_array
 from shardprop.resharding.run import run_step, run_together
 from shardprop.rules.effects import RETURNING
 from shardprop.rules.shard import Shard, bind

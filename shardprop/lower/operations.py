@@ -2,44 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from shardprop import compat
-from shardprop.ir.graph import Op
-from shardprop.rules.shard import bind
+from shardprop.resharding.arrays import as_array
 from shardprop.schedule.program import Compute, Halos, JoinChunks, Patch, TakeChunk
 from shardprop.sharding.layout import Range
-
-
-def as_array(x: Any, dtype: Any) -> Any:
-    return x if isinstance(x, jax.Array) else jnp.asarray(x, dtype)
+from shardprop.sums.widths import retyped
 
 
 def run_on_shards(compute: Compute, operands: list[Any]) -> Any:
     strategy, op = compute.strategy, compute.op
     if compute.outputs and compute.outputs[0].bits:
-        op = _retyped(op, compute.outputs[0].dtype)
-    local, window = strategy.space.rule.local, compute.window
+        op = retyped(op, compute.outputs[0].dtype)
+    window = compute.window
     if window and (in_window := strategy.space.rule.in_window):
         operands = [as_array(x, each.value.dtype) for x, each in zip(operands, compute.inputs)]
         return in_window(strategy.shard(op), window, compute.halos is Halos.POSTED, *operands)
     if window:
         operands = [_in_window(x, window) for x in operands]
-    if not local and not any(factor.fill for factor in strategy.factors):
-        return bind(op, *operands)
-    shard = strategy.shard(op)
-    operands = [as_array(x, each.value.dtype) for x, each in zip(operands, compute.inputs)]
-    for factor in strategy.factors:
-        for (operand, value), (tensor, dim, _) in itertools.product(factor.fill, factor.places):
-            if tensor == operand:
-                operands[operand] = shard.fill(operands[operand], operand, dim, value)
-    return local(shard, *operands) if local else shard.bind(*operands)
+    return strategy.apply(op, operands)
 
 
 def take_chunk(take: TakeChunk, x: Any) -> Any:
@@ -68,16 +52,3 @@ def _in_window(x: Any, window: Range) -> Any:
 
 def patched(patch: Patch, whole: Any, part: Any) -> Any:
     return lax.dynamic_update_slice_in_dim(whole, part, patch.window.start, patch.window.dim)
-
-
-def _retyped(op: Op, dtype: Any) -> Op:
-    """The same operation, with results in a wider type."""
-    typed = "new_dtype", "preferred_element_type"
-    params = op.params | {key: dtype for key in typed if key in op.params}
-    if "out_dtype" in params:
-        params["out_dtype"] = None  # that of its operands
-    if "update_jaxpr" in params:  # a scatter holds the function that it applies to two scalars
-        scalar, combine = compat.ShapedArray((), dtype), op.name.removeprefix("scatter-")
-        closed = jax.make_jaxpr(getattr(lax, combine))(scalar, scalar)
-        params["update_jaxpr"] = compat.open_jaxpr(closed)[0]
-    return dataclasses.replace(op, params=params)

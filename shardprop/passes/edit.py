@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from jax import lax
 
@@ -23,7 +24,7 @@ def edit_blocks(graph: Graph, edit: Callable[[Block], None]) -> Graph:
                 visit(inner)
         edit(block)
 
-    copy = _Copier().graph(graph)
+    copy = Copier().graph(graph)
     visit(copy.body)
     copy.body.count_trips()
     return copy
@@ -42,11 +43,24 @@ def define(builder: Builder, old: Value, new: Value) -> None:
     builder.block.ops.append(reshape.adopt_outputs())
 
 
-class _Copier:
+def rename_operands(op: Op, names: Mapping[Value, Value]) -> None:
+    if not names.keys().isdisjoint(op.inputs):
+        op.inputs = [names.get(value, value) for value in op.inputs]
+        for (port, index), value in zip(op.feeds, op.inputs):
+            port.inputs[index] = value
+
+
+def rename_results(block: Block, names: Mapping[Value, Value]) -> None:
+    for use in block.results:
+        use.op.inputs[use.index] = names.get(use.value, use.value)
+
+
+class Copier:
     """Makes each copy when it is first asked for, because a carry's port names the value that
-    the loop's body makes later."""
+    the loop's body makes later. `copies` has that of each operation and block so far."""
 
     def __init__(self) -> None:
+        self.copies: dict[Any, Any] = {}
         self._values: dict[Value, Value] = {}
         self._ports: dict[Op, Op] = {}
 
@@ -57,13 +71,21 @@ class _Copier:
         alike = [(self._port(argument), self._port(result)) for argument, result in old.alike]
         return Graph(body, arguments, results, alike)
 
+    def beside(self, old: Op) -> Op:
+        """An operation or a region with the same operands, and results of its own."""
+        self._values.update(zip(old.inputs, old.inputs))
+        return self._op(old)
+
     def _block(self, old: Block) -> Block:
         params = [self._value(value) for value in old.params]
         ops = [self._op(op) for op in old.ops]
-        return Block(params, ops, [self._use(use) for use in old.results], old.trips, old.share)
+        results = [self._use(use) for use in old.results]
+        self.copies[old] = Block(params, ops, results, old.trips, old.share)
+        return self.copies[old]
 
     def _op(self, old: Op) -> Op:
         new = old.with_tensors([*map(self._value, old.inputs)], [*map(self._value, old.outputs)])
+        self.copies[old] = new
         if not old.ports:
             return new.adopt_outputs()
         new.ports = [self._port(each) for each in old.ports]

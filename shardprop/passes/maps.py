@@ -17,6 +17,7 @@ from jax import lax
 from shardprop.ir.graph import Block, Graph, Op, Role, Value
 from shardprop.passes.dead_code import drop_dead_code
 from shardprop.passes.edit import edit_blocks
+from shardprop.passes.scans import ports_of
 from shardprop.rules.registry import is_built_in, rule_for
 
 
@@ -38,13 +39,9 @@ def maps_in(block: Block) -> list[Op]:
         for scan in scans
         if scan.params["length"] > 1
         and read.isdisjoint(scan.outputs)
-        and all(_is_chunked(port.inputs[0]) for port in scanned_ports(scan))
+        and all(_is_chunked(port.inputs[0]) for port in ports_of(scan, Role.SCANNED))
         and sample_dims(scan)
     ]
-
-
-def scanned_ports(scan: Op) -> list[Op]:
-    return [port for port in scan.ports if port.role is Role.SCANNED]
 
 
 def _is_chunked(stack: Value) -> bool:
@@ -64,7 +61,7 @@ def sample_dims(scan: Op) -> dict[Value, int]:
     for op in body.walk():
         for tensor, value in enumerate(op.tensors):
             touching[value].append((op, tensor))
-    found = {port.outputs[0]: 0 for port in scanned_ports(scan)}
+    found = {port.outputs[0]: 0 for port in ports_of(scan, Role.SCANNED)}
     pending = list(found)
     while pending:
         value = pending.pop()

@@ -64,9 +64,9 @@ def _seams_of_join(op: Op) -> _Seams | None:
     """Of a concatenation of whole arrays."""
     if op.name != "join" or len(op.outputs) > 1 or op.outputs[0].size < _LEAST_ELEMENTS:
         return None
-    dim, (pieces,) = op.params["dim"], op.params["pieces"]
-    whole = all(i is not None and op.inputs[i].shape[dim] == n for i, _, n in pieces)
-    return _Seams(dim, tuple(piece.length for piece in pieces)) if whole else None
+    dim, (portions,) = op.params["dim"], op.params["portions"]
+    whole = all(i is not None and op.inputs[i].shape[dim] == n for i, _, n in portions)
+    return _Seams(dim, tuple(portion.length for portion in portions)) if whole else None
 
 
 def _partable(block: Block) -> dict[Op, _Seams]:
@@ -115,7 +115,7 @@ def _joined_values(op: Op, seams: _Seams) -> list[Value] | None:
 def _ends(op: Op, seams: _Seams) -> bool:
     """Whether it cuts a joined value at its seams, or reduces it across them."""
     if op.name == "join":
-        ranges = [[piece[1:] for piece in pieces] for pieces in op.params["pieces"]]
+        ranges = [[portion[1:] for portion in portions] for portions in op.params["portions"]]
         at_seams = all(len(each) == 1 and each[0] in seams.ranges for each in ranges)
         return op.params["dim"] == seams.dim and len(op.inputs) == 1 and at_seams
     if op.name not in _REDUCTIONS:
@@ -141,11 +141,11 @@ def _part(block: Block) -> None:
                 op.inputs = [unflattened.get(value, value) for value in op.inputs]
             builder.block.ops.append(op)
         elif _seams_of_join(op):
-            (pieces,) = op.params["pieces"]
-            parts[op.outputs[0]] = [_before_flattening(op.inputs[i]) for i, _, _ in pieces]
+            (portions,) = op.params["portions"]
+            parts[op.outputs[0]] = [_before_flattening(op.inputs[i]) for i, _, _ in portions]
         elif op.name == "join":
-            for result, (piece,) in zip(op.outputs, op.params["pieces"]):
-                unflattened[result] = parts[op.inputs[0]][seams.ranges.index(piece[1:])]
+            for result, (portion,) in zip(op.outputs, op.params["portions"]):
+                unflattened[result] = parts[op.inputs[0]][seams.ranges.index(portion[1:])]
                 define(builder, result, unflattened[result])
         else:
             each_part = [_operands(builder, op, parts, i) for i in range(len(seams.lengths))]

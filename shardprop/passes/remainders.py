@@ -22,7 +22,8 @@ from shardprop.frontend.slices import is_join, ranges_of
 from shardprop.ir.graph import Block, Graph, Op, Role, Value
 from shardprop.passes.dead_code import drop_dead_code
 from shardprop.passes.edit import define, edit_blocks, new_builder
-from shardprop.passes.maps import maps_in, sample_dims, scanned_ports
+from shardprop.passes.maps import maps_in, sample_dims
+from shardprop.passes.scans import ports_of
 
 
 class _Remainder(NamedTuple):
@@ -61,7 +62,7 @@ def _slice_of(value: Value) -> tuple[Value | None, int, int]:
 
 def _remainder_of(scan: Op, readers: dict[Value, list[Op]], devices: int) -> _Remainder | None:
     wholes, looped = {}, 0
-    for port in scanned_ports(scan):
+    for port in ports_of(scan, Role.SCANNED):
         assert port.inputs[0].producer
         whole, start, looped = _slice_of(port.inputs[0].producer.op.inputs[0])
         if whole is None or start or looped % devices or whole.shape[0] % devices:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from shardprop.economy.rewrites import Rewrites
 from shardprop.hardware.rates import Hardware
 from shardprop.sharding.layout import Axes, Layout, Shape, Sizes
 
@@ -60,6 +61,24 @@ class Held(NamedTuple):
     source: str
 
 
+class Saving(NamedTuple):
+    """What one source line gives up to save memory.
+
+    Attributes:
+        kind: "recomputed", or "pieces" for a loop, or "microbatches" for that over the batch.
+        what: the operations, or the largest value in one piece.
+        times: how often they run again in a call, or the number of pieces.
+        seconds: of the kernels that run again, or of all that the loop runs.
+    """
+
+    kind: str
+    source: str
+    what: str
+    times: int
+    flops: float
+    seconds: float
+
+
 class Span(NamedTuple):
     """A time in the step, in which each loop runs one trip."""
 
@@ -73,7 +92,7 @@ class Span(NamedTuple):
 class Details(NamedTuple):
     """What is only worked out when a report or a file needs it."""
 
-    graph: str  # a digest that ignores source lines
+    graph: str  # a digest of it as written, which ignores source lines
     operations: Sequence[Operation]
     unroll: Sequence[int | bool]  # of each scan, in program order
     replicated: Sequence[Held]  # values that are passed or computed replicated, largest first
@@ -82,6 +101,8 @@ class Details(NamedTuple):
     timeline: Sequence[Span]
     prefetch: int  # these two are as in `Decisions`
     interior_first: bool
+    rewrites: Rewrites
+    savings: Sequence[Saving]  # dearest first
 
     @property
     def interior(self) -> list[Operation]:
@@ -105,6 +126,8 @@ class PlanData:
     out_shardings: Any
     collectives: Sequence[Collective]
     flops: float
+    recomputed_flops: float
+    microbatches: int
     peak_bytes: int
     compute_seconds: float
     unruled: Sequence[str]

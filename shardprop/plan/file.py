@@ -15,14 +15,17 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
+from shardprop.economy.rewrites import Rewrites
 from shardprop.errors import ShardingError
 from shardprop.hardware.rates import Hardware
-from shardprop.plan.data import Collective, Details, Held, Operation, PlanData, Span, Tensor
+from shardprop.pieces.part import Loop
+from shardprop.plan.data import Collective, Details, Held, Operation, PlanData, Saving, Span, Tensor
+from shardprop.remat.curve import Recompute
 from shardprop.sharding.layout import Cut, Layout, Sizes
 from shardprop.sharding.mesh import sharding_for
 from shardprop.sharding.storage import stored_spec
 
-FORMAT = 5
+FORMAT = 6
 _KEY = "shardprop_plan"
 _REMEDY = "Restore it from version control, or plan again and save."
 
@@ -81,6 +84,8 @@ def load(path: str | os.PathLike[str], kind: type[_Kind]) -> _Kind:
             _from_version_3(document)
         if version <= 4:
             document["fine_mesh"] = document["mesh"]  # no axis was split
+        if version <= 5:
+            _from_version_5(document)
         return _decode(document, _relocator(lambda file: os.path.normpath(folder / file)), kind)
     except (KeyError, TypeError, ValueError) as failure:
         raise ShardingError(f"{path} is not a whole plan: {failure!r}. {_REMEDY}") from None
@@ -99,6 +104,17 @@ def _from_version_3(document: dict[str, Any]) -> None:
     for each in document["collectives"]:
         each["exposed"] = each["seconds"]
     document |= {"compiler_options": {}, "timeline": [], "prefetch": 0, "interior_first": False}
+
+
+def _from_version_5(document: dict[str, Any]) -> None:
+    """Nothing was recomputed, or run in pieces."""
+    document |= {
+        "recomputed_flops": 0,
+        "microbatches": 1,
+        "recompute": [],
+        "loops": [],
+        "savings": [],
+    }
 
 
 def _relocator(move: _Relocate) -> _Relocate:
@@ -171,6 +187,8 @@ def _encode(plan: PlanData, relocate: _Relocate) -> dict[str, Any]:
         "memory_limit": plan.memory_limit,
         "wire_bytes": plan.wire_bytes,
         "flops": plan.flops,
+        "recomputed_flops": plan.recomputed_flops,
+        "microbatches": plan.microbatches,
         "peak_bytes": plan.peak_bytes,
         "compute_seconds": plan.compute_seconds,
         "unruled": list(plan.unruled),
@@ -190,6 +208,9 @@ def _encode(plan: PlanData, relocate: _Relocate) -> dict[str, Any]:
         "timeline": [
             each._asdict() | {"source": relocate(each.source)} for each in details.timeline
         ],
+        "savings": [each._asdict() | {"source": relocate(each.source)} for each in details.savings],
+        "recompute": [each._asdict() for each in details.rewrites.recompute],
+        "loops": [each._asdict() for each in (*details.rewrites.batch, *details.rewrites.parts)],
         "unroll": list(details.unroll),
         "prefetch": details.prefetch,
         "interior_first": details.interior_first,
@@ -218,6 +239,16 @@ def _outline(tree: Any, numbers: Iterator[int]) -> Any:
 
 def _sparse(record: dict[str, Any], *optional: str) -> dict[str, Any]:
     return {key: value for key, value in record.items() if value or key not in optional}
+
+
+def _rewrites(document: dict[str, Any]) -> Rewrites:
+    steps = [
+        Recompute(**each | {key: tuple(each[key]) for key in ("ops", "last_ops")})
+        for each in document["recompute"]
+    ]
+    loops = [Loop(**each) for each in document["loops"]]
+    batch, parts = (tuple(x for x in loops if x.is_batch == kind) for kind in (True, False))
+    return Rewrites(tuple(steps), batch, parts)
 
 
 def _decode(document: dict[str, Any], relocate: _Relocate, kind: type[_Kind]) -> _Kind:
@@ -276,12 +307,16 @@ def _decode(document: dict[str, Any], relocate: _Relocate, kind: type[_Kind]) ->
         [Span(**each | {"source": relocate(each["source"])}) for each in document["timeline"]],
         document["prefetch"],
         document["interior_first"],
+        _rewrites(document),
+        [Saving(**each | {"source": relocate(each["source"])}) for each in document["savings"]],
     )
     copied = (
         "function",
         "versions",
         "memory_limit",
         "flops",
+        "recomputed_flops",
+        "microbatches",
         "peak_bytes",
         "compute_seconds",
         "unruled",

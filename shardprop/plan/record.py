@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 
 from shardprop.cost.evaluate import Evaluation
 from shardprop.cost.memory import Buffer
-from shardprop.hardware.cluster import Cluster
+from shardprop.economy.rewrites import Rewrites
 from shardprop.ir.digest import digest
 from shardprop.ir.graph import Graph, Op, Use, Value
 from shardprop.plan.data import Collective, Details, Held, Operation, Tensor
 from shardprop.plan.explain import Explainer
+from shardprop.plan.savings import recomputed_flops, savings
 from shardprop.plan.spans import drawn_spans, kernel_seconds
 from shardprop.schedule.program import Instruction, Reshard, ShardedValue
 from shardprop.sharding.layout import Layout
@@ -37,15 +39,22 @@ def _left_replicated(x: ShardedValue) -> bool:
 
 
 class Recorder:
+    """`graph` is the one that was `written`, after the `rewrites`."""
+
     def __init__(
-        self, graph: Graph, evaluation: Evaluation, cluster: Cluster, explainer: Explainer
+        self,
+        written: Graph,
+        rewrites: Rewrites,
+        graph: Graph,
+        evaluation: Evaluation,
+        explainer: Explainer,
     ) -> None:
-        self.graph, self.evaluation, self.cluster, self.explainer = (
-            graph,
-            evaluation,
-            cluster,
-            explainer,
-        )
+        self.written = written
+        self.rewrites = rewrites
+        self.graph = graph
+        self.evaluation = evaluation
+        self.cluster = evaluation.cluster
+        self.explainer = explainer
 
     def figures(self) -> dict[str, Any]:
         """The fields of a `Plan` that follow from the evaluation alone."""
@@ -79,6 +88,8 @@ class Recorder:
             "hardware": cluster.hardware,
             "collectives": collectives,
             "flops": timeline.flops,
+            "recomputed_flops": recomputed_flops(self.graph, timeline),
+            "microbatches": math.prod(loop.count for loop in self.rewrites.batch),
             "peak_bytes": self.evaluation.memory.peak,
             "compute_seconds": timeline.compute_seconds,
             "unruled": sorted(unruled),
@@ -103,7 +114,7 @@ class Recorder:
         stretches = np.array_split(memory.profile, min(_PROFILE_POINTS, len(memory.profile)))
         profile = [int(each.max()) for each in stretches]
         return Details(
-            digest(self.graph),
+            digest(self.written),
             operations,
             unroll,
             replicated,
@@ -112,7 +123,14 @@ class Recorder:
             drawn_spans(timeline, self._source),
             decisions.prefetch,
             decisions.interior_first,
+            self.rewrites,
+            savings(self.graph, timeline, self._result),
         )
+
+    def _result(self, op: Op) -> tuple[int, str]:
+        layout = self.evaluation.decisions.layout(Use(op, len(op.inputs)))
+        tensor = self.tensor("", op.outputs[0], layout)
+        return tensor.bytes, tensor.type
 
     def _source(self, collective: Instruction) -> str:
         axes = collective.step.axes if isinstance(collective, Reshard) else ()
@@ -155,6 +173,6 @@ class Recorder:
         return "\n".join([
             "The largest values at the peak are:",
             *lines,
-            "Raise memory_limit, donate the state, leave pinned arguments to sp.AUTO, use "
-            "jax.checkpoint or a smaller batch, or add devices.",
+            "Raise memory_limit, donate the state, leave pinned arguments to sp.AUTO, allow "
+            "remat and microbatches, use a smaller batch, or add devices.",
         ])  # fmt: skip

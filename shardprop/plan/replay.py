@@ -72,9 +72,24 @@ def _check_specs(
         )
 
 
-def replay(plan: PlanData, graph: Graph, cluster: Cluster) -> Decisions:
+def check_options(plan: PlanData, remat: bool, microbatches: int | None) -> None:
+    rewrites = plan.details.rewrites
+    if rewrites.recompute and not remat:
+        raise stale(plan, "it recomputes values, and this has remat=False")
+    if microbatches not in (None, plan.microbatches) or (microbatches == 1 and rewrites.parts):
+        has = (
+            "runs parts in pieces"
+            if plan.microbatches == microbatches
+            else f"has {plan.microbatches} micro-batches"
+        )
+        raise stale(plan, f"it {has}, and this has {microbatches=}")
+
+
+def replay(plan: PlanData, graph: Graph, cluster: Cluster) -> tuple[Graph, Decisions]:
+    """The graph after the plan's rewrites, and the decisions for that."""
     if plan.details.graph != digest(graph):
         raise stale(plan, _first_difference(plan, graph))
+    graph = plan.details.rewrites.applied(graph, cluster.backend)
     pinned = [axis for op in graph.nodes for pin in op.pins for axis in pin.layout.axes]
     if plan.fine_mesh.split(pinned) != plan.fine_mesh:
         raise stale(plan, f"it is on {plan.fine_mesh}, and the shardings name other sub-axes")
@@ -100,7 +115,7 @@ def replay(plan: PlanData, graph: Graph, cluster: Cluster) -> Decisions:
     repeated = frozenset(Use(op, index) for op, each in saved.items() for index in each.repeated)
     chunked = frozenset(Use(op, index) for op, each in saved.items() for index in each.chunked)
     details, unroll = plan.details, dict(zip(graph.scans, plan.details.unroll))
-    return Decisions(
+    return graph, Decisions(
         strategies, repeated, unroll, details.prefetch, chunked, details.interior_first
     )
 
@@ -115,6 +130,11 @@ def _strategy(space: StrategySpace, saved: Operation) -> Strategy | None:
 def _first_difference(plan: PlanData, graph: Graph) -> str:
     saved = [each for each in plan.details.operations if not each.name.startswith("port:")]
     ops = [op for op in graph.nodes if op.name != "port"]
+    if any(plan.details.rewrites):  # the plan lists the operations after those
+        names = {each.name for each in saved}
+        new = next((op for op in ops if op.name not in names), None)
+        found = new and f"it has no {new.name}, as the function has at {new.origin.source()}"
+        return found or "the function's operations, shapes or constants have changed"
     for before, op in zip(saved, ops):
         shapes = [tensor.shape for tensor in before.results], [value.shape for value in op.outputs]
         if (before.name, shapes[0]) != (op.name, shapes[1]):

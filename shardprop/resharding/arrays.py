@@ -89,3 +89,7 @@ def take(x: Array, start: Any, size: int, dim: int) -> Array:
 def put(x: Array, update: Array, starts: dict[int, Any]) -> Array:
     corner = [jnp.asarray(starts.get(dim, 0), np.int32) for dim in range(x.ndim)]
     return lax.dynamic_update_slice(x, update, corner, allow_negative_indices=False)
+
+
+def as_array(x: Any, dtype: Any) -> Any:
+    return x if isinstance(x, Array) else jnp.asarray(x, dtype)

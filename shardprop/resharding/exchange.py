@@ -123,20 +123,20 @@ def fetch(
     axes: Axes,
     dim: int,
     blocks: Shape,
-    pieces: tuple[tuple[int | None, int, int], ...],
+    portions: tuple[tuple[int | None, int, int], ...],
     starts: Shape,
     extent: int,
 ) -> Exchange:
-    """Give device `i` the range of `extent` at `starts[i]` of the pieces laid end to end.
+    """Give device `i` the range of `extent` at `starts[i]` of the portions laid end to end.
 
-    A piece is (operand, start, length), and one with no operand is left undefined.
+    A portion is (operand, start, length), and one with no operand is left undefined.
     Operand `k` is sharded along `dim` over `axes`, in blocks of `blocks[k]`, or if that is 0,
     is replicated.
     """
     transfers = []
     for receiver, wanted in enumerate(starts):
         offset = 0
-        for operand, start, length in pieces:
+        for operand, start, length in portions:
             low, high = max(wanted, offset), min(wanted + extent, offset + length)
             while operand is not None and low < high:
                 sender, source, size = receiver, start + low - offset, high - low

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from shardprop.hardware.cluster import Send
-from shardprop.ir.graph import Piece
+from shardprop.ir.graph import Portion
 from shardprop.resharding import arrays
 from shardprop.resharding.exchange import Exchange, fetch
 from shardprop.resharding.run_exchange import run_exchange
@@ -95,8 +95,8 @@ class Halos:
         shard, dim = self.shard, reach.dim
         axes = axes_of(shard.layouts[self.operand].dims[dim])
         starts = tuple(reach.start(index) for index in range(shard.sizes.count(axes)))
-        blocks, pieces = (shard.shapes[self.operand][dim],), (Piece(0, 0, self.whole[dim]),)
-        return fetch(axes, dim, blocks, pieces, starts, reach.elements)
+        blocks, portions = (shard.shapes[self.operand][dim],), (Portion(0, 0, self.whole[dim]),)
+        return fetch(axes, dim, blocks, portions, starts, reach.elements)
 
     def sends(self) -> list[Send]:
         shape, sends = list(self.shard.shapes[self.operand]), []

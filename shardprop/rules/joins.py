@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from shardprop.hardware.cluster import Send
-from shardprop.ir.graph import Op, Piece
+from shardprop.ir.graph import Op, Portion
 from shardprop.resharding import arrays
 from shardprop.resharding.exchange import Exchange, fetch
 from shardprop.resharding.run_exchange import exchange_window, run_exchange, tiles
@@ -32,7 +32,7 @@ def _join(op: Op) -> Rule:
     """Every dimension. Along the joined one: with a halo, for which short operands may be
     replicated; in runs if the parts are equal; or as a partial sum if the slice is short. Partial
     sums pass through."""
-    dim, results = op.params["dim"], op.params["pieces"]
+    dim, results = op.params["dim"], op.params["portions"]
     lengths = {t: value.shape[dim] for t, value in enumerate(op.tensors) if value.shape}
     dims = [range(len(value.shape)) for value in op.tensors]
     factors = label(dims, {dim: Factor(exchanges=True)})
@@ -65,8 +65,8 @@ def _exchanges(shard: Shard) -> list[Exchange]:
     tensors = zip(shard.shapes[:operands], shard.layouts)
     blocks = tuple(shape[dim] if layout.dims[dim] else 0 for shape, layout in tensors if shape)
     return [
-        fetch(axes, dim, blocks, pieces, tuple(range(0, n * count, n)), n)
-        for pieces, n in zip(shard.params["pieces"], (s[dim] for s in shard.shapes[operands:]))
+        fetch(axes, dim, blocks, portions, tuple(range(0, n * count, n)), n)
+        for portions, n in zip(shard.params["portions"], (s[dim] for s in shard.shapes[operands:]))
     ]
 
 
@@ -99,9 +99,9 @@ def _join_in_window(shard: Shard, window: Range, halos: bool, *operands: Array) 
 def _with_fill(shard: Shard, parts: list[Array], fill: Array, window: Range | None) -> list[Array]:
     """With the padding that the join itself asks for."""
     dim, filled = shard.params["dim"], []
-    for index, (pieces, result) in enumerate(zip(shard.params["pieces"], parts)):
+    for index, (portions, result) in enumerate(zip(shard.params["portions"], parts)):
         offset = 0
-        for operand, _, length in pieces:
+        for operand, _, length in portions:
             if operand is None:
                 at = shard.positions(len(shard.op.inputs) + index, dim)
                 if window and window.dim == dim:
@@ -114,14 +114,14 @@ def _with_fill(shard: Shard, parts: list[Array], fill: Array, window: Range | No
 
 
 def _local_join(shard: Shard, *operands: Array) -> list[Array]:
-    dim, results = shard.params["dim"], shard.params["pieces"]
+    dim, results = shard.params["dim"], shard.params["portions"]
     if shard.axes("read"):
         _, start, length = results[0][0]
         return [_read(shard, operands[0], {dim: start}, {dim: length})]
     if not shard.axes(dim, "long"):
         parts = shard.count("runs")
-        scaled = ([Piece(i, s // parts, n // parts) for i, s, n in each] for each in results)
-        return [_lay_out(pieces, dim, operands) for pieces in scaled]
+        scaled = ([Portion(i, s // parts, n // parts) for i, s, n in each] for each in results)
+        return [_lay_out(portions, dim, operands) for portions in scaled]
     sources = [x for x in operands if jnp.ndim(x)]
     joined = [
         run_exchange(each, shard.sizes, shard.backend, *sources) for each in _exchanges(shard)
@@ -129,10 +129,12 @@ def _local_join(shard: Shard, *operands: Array) -> list[Array]:
     return _with_fill(shard, joined, operands[-1], None)
 
 
-def _lay_out(pieces: Sequence[Piece], dim: int, operands: Sequence[Array]) -> Array:
-    parts = [arrays.take(operands[i], start, n, dim) for i, start, n in pieces if i is not None]
+def _lay_out(portions: Sequence[Portion], dim: int, operands: Sequence[Array]) -> Array:
+    parts = [arrays.take(operands[i], start, n, dim) for i, start, n in portions if i is not None]
     result = lax.concatenate(parts, dim)
-    before, after = (end.length if end.operand is None else 0 for end in (pieces[0], pieces[-1]))
+    before, after = (
+        end.length if end.operand is None else 0 for end in (portions[0], portions[-1])
+    )
     if not before and not after:
         return result
     widths = [(before, after, 0) if d == dim else (0, 0, 0) for d in range(result.ndim)]

@@ -97,6 +97,12 @@ class Descent:
         budget."""
         return self.from_states(states, passes, spent=self.problem.spent)
 
+    def mend(self, state: State) -> State:
+        """A state that is good already, but for a few nodes."""
+        return self._sweep(
+            state, [Neighbourhood(self.axes)] if self.exact else self.pairs + self.singles
+        )
+
     def probe(self, state: State, axes: Axes) -> tuple[State, float]:
         """Place just these axes anew, together if that is quick, and give the cost. The minor one
         goes first, as it can leave a dimension while the others stay."""

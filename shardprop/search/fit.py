@@ -6,15 +6,17 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from shardprop.cost.evaluate import Evaluation, evaluate
 from shardprop.ir.graph import Graph, Op, Use
 from shardprop.resharding.resharder import USUAL_SHARES, Resharder
 from shardprop.search import exposed, hiding
+from shardprop.search.candidates import CostTables
 from shardprop.search.descent import Descent
 from shardprop.search.formulate import formulate
+from shardprop.search.known import Known
 from shardprop.search.launches import corrected_shares
 from shardprop.search.penalty import BytePrices, memory_penalty, penalty_seconds
 from shardprop.search.prices import FREE, MemoryPrices, raised, repeated_reshards
@@ -23,8 +25,8 @@ from shardprop.search.unroll import unrolled_scans
 from shardprop.sharding.layout import Sizes
 from shardprop.strategies.decisions import Decisions
 from shardprop.strategies.propagate import propagate
-from shardprop.strategies.strategy import Strategy
-from shardprop.strategies.table import StrategyTable
+from shardprop.strategies.strategy import Strategy, StrategySpace
+from shardprop.strategies.table import StrategyTable, strategy_table
 from shardprop.sums.count import is_maskable, partial_operands
 
 # With no explicit limit, the peak that is allowed, over the propagated plan's. It is the margin
@@ -80,16 +82,58 @@ def _better(one: Proposal, other: Proposal) -> Proposal:
 @dataclass(repr=False)
 class Search:
     """Unless asked to `spend` spare memory, it tries to stay near the peak of the plan that
-    propagation gives, which is much like `jax.jit`'s. `tick` is called before each solve."""
+    propagation gives, which is much like `jax.jit`'s. `tick` is called before each solve.
+
+    Attributes:
+        finer: see `strategy_table`.
+        start: a state in place of a first sweep.
+        price: of a byte that is held throughout, where memory is short and has other uses.
+        known, costs: the strategies and the tables of a search on a graph like this one.
+    """
 
     graph: Graph
-    table: StrategyTable
     resharder: Resharder
     donated: Collection[int]
     spend: bool
     tick: Callable[[], None]
     prefetch: int  # see `Decisions`
-    start: State | None = None  # in place of a first sweep
+    finer: bool
+    start: State | None = None
+    price: float = 0.0
+    known: Known | None = None
+    costs: CostTables | None = None
+    _spaces: dict[Sizes, dict[object, StrategySpace]] = field(default_factory=dict)
+
+    @cached_property
+    def table(self) -> StrategyTable:
+        sizes, backend = self.resharder.sizes, self.resharder.cluster.backend
+        return strategy_table(
+            self.graph, sizes, backend, self.finer, self._spaces.setdefault(sizes, {})
+        )
+
+    def at_price(self, price: float) -> Search:
+        """The same search, but with a price on memory, of which none is spare."""
+        priced = replace(self, price=price, spend=False, start=None)
+        priced.problem, priced._hidden = replace(self.problem), self._hidden
+        return priced
+
+    def of(self, graph: Graph, known: Known) -> Search:
+        """The same search on a rewritten graph."""
+        other = replace(self, graph=graph, known=known, costs=self.problem.costs, start=None)
+        other.problem.hidden_share = self.problem.hidden_share
+        other.start = other.problem.propagated
+        return other
+
+    def from_known(self) -> Proposal:
+        """A quick plan: the known strategies, after one pass over them."""
+        self.charge(FREE)
+        best = self.judge(self.descent.mend(self.problem.propagated), FREE)
+        return replace(best, evaluation=self._with_remedies(best.evaluation, math.inf))
+
+    @property
+    def usual(self) -> Proposal:
+        """The best plan before any limit."""
+        return self._usual[0]
 
     def on(self, sizes: Sizes) -> Search:
         """The same search on a finer mesh."""
@@ -141,16 +185,10 @@ class Search:
     def _evaluate(self, decisions: Decisions) -> Evaluation:
         return evaluate(self.graph, decisions, self.resharder, self.donated)
 
-    def least_limit(self, leanest: Proposal) -> float:
-        """A limit that `run` does meet, as near the leanest plan as was found."""
-        limit = leanest.peak * 1.01
-        while (peak := self.run(limit).peak) > limit:
-            limit = max(peak, limit * 1.05)
-        return limit
-
     @cached_property
     def problem(self) -> Problem:
-        return formulate(self.graph, self.table, self.resharder, self._propagated, self._hidden)
+        given = self.graph, self.table, self.resharder, self._propagated, self._hidden
+        return formulate(*given, self.costs)
 
     @cached_property
     def fastest(self) -> Proposal:
@@ -207,7 +245,7 @@ class Search:
         memory = self.resharder.cluster.hardware.memory_bytes or 0
         spare = max(_SPARE_BYTES, _SPARE_SHARE * memory)
         best = self._baseline if self._is_a_gamble(self.fastest) else self.fastest
-        if self.spend or best.peak <= spare:
+        if self.spend or self.price or best.peak <= spare:
             return best, FREE
         usual = _SPARE * self._baseline.peak + spare
         leaner, prices = self._fit(best, FREE, usual, _MOST_SOFT_RISES)
@@ -233,6 +271,8 @@ class Search:
     @cached_property
     def _propagated(self) -> dict[Op, Strategy]:
         allowed = partial(_reduces_at_once, self.graph)
+        if self.known:
+            return self.known.carried(self.graph, self.table, allowed)
         return propagate(self.graph, self.table, {}, allowed, by_size=True)
 
     @cached_property
@@ -246,7 +286,7 @@ class Search:
 
     @cached_property
     def _penalty(self) -> BytePrices:
-        return memory_penalty(self.graph, self.resharder.cluster, self.spend)
+        return memory_penalty(self.graph, self.resharder.cluster, self.spend, self.price)
 
     def charge(self, prices: MemoryPrices) -> None:
         self.problem.charge(self._penalty, prices.of_tensors)
@@ -254,7 +294,9 @@ class Search:
     def judge(self, state: State, prices: MemoryPrices) -> Proposal:
         """Make the decisions that follow from the solver's, and evaluate them."""
         graph, solved = self.graph, Decisions(self.problem.strategies(state))
-        repeated = repeated_reshards(prices, graph, solved, self.resharder)
+        repeated = repeated_reshards(
+            prices.and_throughout(self.price, graph), graph, solved, self.resharder
+        )
         unroll = unrolled_scans(graph, solved)
         decisions = Decisions(solved.strategies, repeated, unroll, self.prefetch)
         penalty = partial(penalty_seconds, graph, self._penalty)

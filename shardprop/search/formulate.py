@@ -34,7 +34,9 @@ def formulate(
     resharder: Resharder,
     propagated: Mapping[Op, Strategy],
     hidden: Set[Use],
+    costs: CostTables | None = None,
 ) -> Problem:
+    """`costs` are those of an earlier problem on the same mesh."""
     settled = small_constants(graph, table)
     refused = refused_factors(graph, table, resharder.cluster.backend, settled)
     shardable = shardable_factors(graph, table, propagated, refused, settled)
@@ -47,7 +49,9 @@ def formulate(
     variables = []
     for ops in members.values():
         op, unsharded = ops[-1], table[ops[-1]].unsharded
-        start = propagated[op] if shardable[op] else unsharded
+        start = (
+            propagated[op] if _is_open(propagated[op], shardable[op], refused[op]) else unsharded
+        )
         variables.append(Variable(shardable[op], unsharded, start, sum([o.trips for o in ops])))
 
     weights: dict[Edge, float] = defaultdict(float)
@@ -68,8 +72,13 @@ def formulate(
             takes_sums = any(target.index in factors[i].partial for i, _ in shardable[target.op])
             if takes_sums and not is_maskable(graph, target):
                 unmaskable.add(edge)
-    costs = CostTables(resharder, _thin_sizes(graph, resharder))
+    costs = costs or CostTables(resharder, _thin_sizes(graph, resharder))
     return Problem(variables, variable_of, weights, hidden_weights, edge_into, unmaskable, costs)
+
+
+def _is_open(strategy: Strategy, shardable: Shardable, refused: Sequence[int]) -> bool:
+    """A strategy that was carried over from another graph may put a sum off, which this forbids."""
+    return bool(shardable) and not any(claim.factor in refused for claim in strategy.claims)
 
 
 def _groups(

@@ -29,8 +29,9 @@ _LEAST_SHARE = 0.02
 _GATHERS = 2
 
 
-def memory_penalty(graph: Graph, cluster: Cluster, spend: bool) -> BytePrices:
-    """Unless asked to `spend` memory, it lets no weight stay gathered between passes."""
+def memory_penalty(graph: Graph, cluster: Cluster, spend: bool, price: float) -> BytePrices:
+    """Unless asked to `spend` memory, it lets no weight stay gathered between passes. A byte that
+    is held throughout costs `price` more."""
     axes = cluster.sizes.sharding_axes
     groups = [axes, *((axis,) for axis in axes)]
     bandwidths = [cluster.rates("all_gather", group)[1] for group in groups]
@@ -42,7 +43,7 @@ def memory_penalty(graph: Graph, cluster: Cluster, spend: bool) -> BytePrices:
         share = _share_held(graph, value)
         if share >= _LEAST_SHARE:
             for payer in [value.producer, *_lasting_reshards(graph, value)]:
-                prices[payer] += _HOLDING * share / max(bandwidths)
+                prices[payer] += share * (_HOLDING / max(bandwidths) + price)
         if not spend and _is_weight_of_two_passes(graph, value):
             launches = value.shape[0] if graph.is_scanned(value) else 1
             gather = 1 / min(bandwidths) + launches * latency / (value.size * value.itemsize)

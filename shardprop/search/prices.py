@@ -34,6 +34,14 @@ class MemoryPrices(NamedTuple):
             {node: price * factor for node, price in self.at_nodes.items()},
         )
 
+    def and_throughout(self, price: float, graph: Graph) -> MemoryPrices:
+        """With `price` more, spread evenly across the nodes."""
+        if not price:
+            return self
+        count = len(graph.nodes)
+        at_nodes = {node: self.at_nodes.get(node, 0) + price / count for node in range(count)}
+        return self._replace(at_nodes=at_nodes)
+
 
 FREE = MemoryPrices({}, {})
 

@@ -70,10 +70,13 @@ class Problem:
     _edge_prices: dict[Edge, float] = field(default_factory=dict)
     _solver_work: int = 0
 
+    def __post_init__(self) -> None:
+        self._spent_before = self.costs.spent  # on other problems
+
     @property
     def spent(self) -> float:
         """The work of all solves so far. It is counted, in units of about a microsecond."""
-        return self.costs.spent + self._solver_work / 500
+        return self.costs.spent - self._spent_before + self._solver_work / 500
 
     @property
     def unsharded(self) -> State:

@@ -111,7 +111,7 @@ class _Merge:
         parts = segment = 1
         for index, (axis, runs) in enumerate(cuts):
             if axis in self.spent and not self._holds(tensor, dim, cuts[: index + 1]):
-                return  # the later axes would cut other pieces than they do now
+                return  # the later axes would cut other ranges than they do now
             segment = segment if index and runs == cuts[index - 1].runs else runs * parts
             self.owners[owner] = tensor
             if axis not in self.spent:

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,8 @@ from shardprop.hardware.backend import Backend
 from shardprop.hardware.cluster import Send
 from shardprop.hardware.rates import Hardware
 from shardprop.ir.graph import Op, Role
-from shardprop.rules.shard import Shard
+from shardprop.resharding.arrays import as_array
+from shardprop.rules.shard import Shard, bind
 from shardprop.rules.vocabulary import Factor, Label, Rule, Work
 from shardprop.sharding.layout import Axes, Cut, Cuts, Layout, Shape, Sizes
 from shardprop.sharding.subaxis import sub_axis
@@ -90,6 +91,24 @@ class Strategy:
             label = self.space.labels[factor]
             assigned[label] = (*assigned.get(label, ()), axis)
         return Shard(op, self.layouts, assigned, self.space.sizes, self.space.backend)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `apply` is the primitive itself, on smaller operands."""
+        return not self.space.rule.local and not any(factor.fill for factor in self.factors)
+
+    def apply(self, op: Op, operands: Sequence[Any]) -> Any:
+        """Under a trace, compute one device's results from its shards of the operands."""
+        if self.is_plain:
+            return bind(op, *operands)
+        shard, local = self.shard(op), self.space.rule.local
+        # One whose terms are held in a wider type is an array already.
+        arrays = [as_array(x, value.dtype) for x, value in zip(operands, op.inputs)]
+        for factor in self.factors:
+            for (operand, fill), (tensor, dim, _) in itertools.product(factor.fill, factor.places):
+                if tensor == operand:
+                    arrays[operand] = shard.fill(arrays[operand], operand, dim, fill)
+        return local(shard, *arrays) if local else shard.bind(*arrays)
 
     @cached_property
     def factors(self) -> list[Factor]:
@@ -293,21 +312,21 @@ class StrategySpace:
             return None  # a halo needs neighbouring elements on neighbouring devices
         cuts = []
         shards = 1  # that the cuts so far make
-        pieces = 1  # of the dimension, each of which lies on one device
+        blocks = 1  # of the dimension, each of which lies on one device
         by_runs = sorted(claims, key=lambda claim: claim.runs)
         for runs, level in itertools.groupby(by_runs, lambda claim: claim.runs):
-            if runs % pieces:  # a run would straddle two devices
+            if runs % blocks:  # a run would straddle two devices
                 return None
             axes = [claim.axis for claim in level]
             cuts += [Cut(axis, runs // shards) for axis in axes]
             count = self.sizes.count(axes)
             shards *= count
-            pieces = runs * count
+            blocks = runs * count
         # What leaves the manual regions is an ordinary JAX array: even, and cut in one run.
         ordinary = self.op.outside or self.op.role is Role.BOUNDARY
-        if ordinary and (size % pieces or cuts[-1].runs > 1):
+        if ordinary and (size % blocks or cuts[-1].runs > 1):
             return None
-        if size % pieces and by_runs[-1].runs > 1:  # only a dimension's end can be padded
+        if size % blocks and by_runs[-1].runs > 1:  # only a dimension's end can be padded
             return None
         return tuple(cuts)
 

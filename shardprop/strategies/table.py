@@ -15,15 +15,20 @@ StrategyTable = Mapping[Op, StrategySpace]
 
 
 def strategy_table(
-    graph: Graph, sizes: Sizes, backend: Backend, finer: bool = True
+    graph: Graph,
+    sizes: Sizes,
+    backend: Backend,
+    finer: bool = True,
+    spaces: dict[object, StrategySpace] | None = None,
 ) -> StrategyTable:
-    """A model's layers repeat the same few hundred operations, so their costs are shared too.
-    Arguments and results may lie on sub-axes only if they may be on a `finer` mesh."""
-    spaces: dict[object, StrategySpace] = {}
+    """A model's layers repeat the same few hundred operations, so their costs are shared too, and
+    through `spaces`, with other graphs' tables. Arguments and results may lie on sub-axes only if
+    they may be on a `finer` mesh."""
+    spaces = {} if spaces is None else spaces
     table = {}
     for op in graph.nodes:
         barred = graph.barred.get(op, ())
-        key = _signature(op), barred
+        key = signature(op), barred
         space = spaces.get(key)
         if space is None:
             whole = op.role is Role.BOUNDARY and not finer
@@ -32,7 +37,7 @@ def strategy_table(
     return table
 
 
-def _signature(op: Op) -> tuple[object, ...]:
+def signature(op: Op) -> tuple[object, ...]:
     """Everything that a rule may look at."""
     types = [(value.shape, value.dtype) for value in op.tensors]
     facts: object = op.origin.eqn and op.origin.eqn.ctx
