@@ -91,7 +91,7 @@ def _rank(limit: float, trial: Trial) -> tuple[float, float]:
 
 @dataclass(repr=False)
 class Economy:
-    """`search_of` sets up the search for a graph's layouts, and `layouts` runs one under a limit."""
+    """`search_of` sets up the search for a graph's layouts. `layouts` runs one, under a limit."""
 
     graph: Graph
     cluster: Cluster

@@ -184,11 +184,13 @@ def traced_on(
         return trace(fn, shapes, mesh, axes)[0]
 
 
+def is_empty(aval: Any) -> bool:
+    """Whether it is an array with no elements, of a type that NumPy can make."""
+    if not isinstance(aval, compat.ShapedArray) or 0 not in aval.shape:
+        return False
+    return isinstance(aval.dtype, np.dtype) and aval.dtype != jax.dtypes.float0
+
+
 def _makes_nothing(eqn: Any) -> bool:
     """Whether its results are all empty arrays. Running it could only reshard its operands."""
-    for var in eqn.outvars:
-        if not isinstance(var.aval, compat.ShapedArray) or 0 not in var.aval.shape:
-            return False
-        if not isinstance(var.aval.dtype, np.dtype) or var.aval.dtype == jax.dtypes.float0:
-            return False
-    return bool(eqn.outvars) and not eqn.effects
+    return bool(eqn.outvars) and all(is_empty(var.aval) for var in eqn.outvars) and not eqn.effects

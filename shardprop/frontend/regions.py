@@ -11,7 +11,7 @@ from jax import lax
 
 from shardprop import compat
 from shardprop.frontend.branches import count_shares, guess_shares, start_and_step
-from shardprop.frontend.builder import Builder, Rewrite
+from shardprop.frontend.builder import Builder, Rewrite, is_empty
 from shardprop.ir.constants import known
 from shardprop.ir.graph import Block, Op, Role, Use, Value, port
 
@@ -103,14 +103,22 @@ def _scan(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     ]
     stacks = [port([], [Value(var.aval)], origin, Role.STACKED) for var in eqn.outvars[carried:]]
     body = builder.nested([each.outputs[0] for each in consts + carries + slices])
-    add_results(body.block, carries + stacks, body.inline(params["jaxpr"], body.block.params))
+    layers = _unless_empty(builder, body.block.params)
+    add_results(body.block, carries + stacks, body.inline(params["jaxpr"], layers))
     body.block.trips = params["length"]
     count_shares(body.block, carries + slices)
     consts += _hoist(builder, [body.block], consts)
     fed = consts + carries + slices
     options = {key: params[key] for key in ("length", "reverse", "unroll")}
     counts = {"consts": len(consts), "carries": carried}
-    return add_region(builder, "scan", fed, carries + stacks, [body.block], **counts, **options)
+    outputs = add_region(builder, "scan", fed, carries + stacks, [body.block], **counts, **options)
+    return _unless_empty(builder, outputs)
+
+
+def _unless_empty(builder: Builder, values: Sequence[Value]) -> list[Value]:
+    """An empty array becomes a constant, so that its port is dropped. It would keep a scan from
+    being rotated, and cuDNN's attention has one among its residuals."""
+    return [builder.empty(value.aval) if is_empty(value.aval) else value for value in values]
 
 
 def _while(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:

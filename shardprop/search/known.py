@@ -1,4 +1,4 @@
-"""One plan's strategies, as a first guess for other graphs that were rewritten from the same one."""
+"""One plan's strategies, as a first guess for other graphs rewritten from the same one."""
 
 from __future__ import annotations
 
