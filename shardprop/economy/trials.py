@@ -39,9 +39,6 @@ from shardprop.search.refine import Found
 # the scans keep, need then not be stored. A guess: less is not worth the time to plan it.
 _LEAST_BYTES = 1 << 22
 _LEAST_SHARE = 0.1
-# To recompute every product takes about a quarter of a step, and saves most of the peak. Layouts
-# are chosen at that price.
-_PRICE = 0.25
 _LEAST_GAIN = 0.004  # of the step: for less, a graph stays as simple as it is
 _LARGE = 1 / 16  # of the limit: a value that takes more may be cut. Each further try is a quarter.
 _MOST_CUTS = 8  # ways of cutting that are tried. Both bound planning time.
@@ -85,6 +82,10 @@ class _Point(NamedTuple):
     trial: Trial
 
 
+def _known(trial: Trial) -> Known:
+    return Known(trial.search.graph, trial.proposal.evaluation.decisions.strategies)
+
+
 def _rank(limit: float, trial: Trial) -> tuple[float, float]:
     return max(trial.peak - limit, 0), trial.seconds
 
@@ -106,10 +107,13 @@ class Economy:
         may_rewrite = self.allowed.remat or self.allowed.microbatches != 1
         if limit is None or not may_rewrite or search.usual.peak <= limit:
             return Trial(rewrites, *self.layouts(search, limit))
+        roomy = self._roomy
+        if roomy.peak <= limit:  # on a finer mesh
+            return roomy
         found = []
-        if self._thrifty.trial.peak <= limit:
-            found.append(Trial(rewrites, *self.layouts(search, limit)))
-            if _rank(limit, found[0]) <= (0, (1 + _LEAST_GAIN) * search.usual.evaluation.seconds):
+        if self._thrifty.peak <= limit:
+            found.append(Trial(rewrites, *self.layouts(roomy.search, limit)))
+            if _rank(limit, found[0]) <= (0, (1 + _LEAST_GAIN) * roomy.seconds):
                 return found[0]
         best = self._fit(limit)
         if best.peak > limit:  # what is left to save is in the layouts
@@ -141,22 +145,40 @@ class Economy:
         return curve.fastest.steps if pays else (), gaps
 
     @cached_property
-    def _thrifty(self) -> _Point:
-        """The first graph, with the layouts that trials start from."""
+    def _roomy(self) -> Trial:
+        """The first graph's plan under no limit."""
         rewrites, search = self._first
-        price = _PRICE * search.usual.evaluation.seconds / search.usual.peak
-        trial = Trial(rewrites, *self.layouts(search.at_price(price), None))
-        known = Known(search.graph, trial.proposal.evaluation.decisions.strategies)
-        gaps = gaps_of(self.graph) if self.allowed.remat else []
-        self._known = known
-        self._curve = Curve(gaps, known_costs(self.graph, known, trial.search.resharder))
-        cuts = Cuts(self.allowed.microbatches or 1)
-        self._trials[cuts, tuple(rewrites.recompute)] = trial
-        return _Point(cuts, self._curve.priced(rewrites.recompute), trial)
+        return Trial(rewrites, *self.layouts(search, None))
+
+    @cached_property
+    def _thrifty(self) -> Trial:
+        """The first graph again, with layouts that pay for memory what recomputing it would."""
+        rewrites, search, roomy = self._roomy
+        price = self._curve_for(_known(self._roomy)).price
+        search = search.at_price(max(price, roomy.price), roomy.state)
+        return Trial(rewrites, search, search.run(None))
+
+    @cached_property
+    def _known(self) -> Known:
+        return _known(self._thrifty)
+
+    @cached_property
+    def _curve(self) -> Curve:
+        return self._curve_for(self._known)
+
+    @cached_property
+    def _gaps(self) -> list[Gap]:
+        return gaps_of(self.graph) if self.allowed.remat else []
+
+    def _curve_for(self, known: Known) -> Curve:
+        return Curve(self._gaps, known_costs(self.graph, known, self._roomy.search.resharder))
 
     def _fit(self, limit: float) -> Trial:
-        best = self._toward(self._thrifty, self._thrifty.cuts, limit)
-        points = [self._thrifty, best]
+        given = Cuts(self.allowed.microbatches or 1)
+        start = _Point(given, self._curve.priced(self._thrifty.rewrites.recompute), self._thrifty)
+        self._trials[start.cuts, start.choice.steps] = start.trial
+        best = self._toward(start, start.cuts, limit)
+        points = [start, best]
         refused: set[Cuts] = set()
         while len(points) < _MOST_CUTS and self._can_gain(best, limit):
             cuts = next((each for each in self._finer(best, limit) if each not in refused), None)
@@ -183,8 +205,8 @@ class Economy:
     def _toward(self, point: _Point, cuts: Cuts, limit: float) -> _Point:
         choice = self._at_limit(point, cuts, limit)
         if (cuts, choice.steps) not in self._trials:
-            rewrites, graph = self._rewritten(choice.steps, self._curve.gaps, cuts)
-            search = self._thrifty.trial.search.of(graph, self._known)
+            rewrites, graph = self._rewritten(choice.steps, self._gaps, cuts)
+            search = self._thrifty.search.of(graph, self._known)
             self._trials[cuts, choice.steps] = Trial(rewrites, search, search.from_known())
         return _Point(cuts, choice, self._trials[cuts, choice.steps])
 
@@ -260,7 +282,7 @@ class Economy:
 
     @cached_property
     def _stored(self) -> set[object]:
-        buffers = self._thrifty.trial.proposal.evaluation.memory.buffers
+        buffers = self._thrifty.proposal.evaluation.memory.buffers
         return {kin(op) for op in map(_maker_of, buffers) if op}
 
 

@@ -84,6 +84,12 @@ class Curve:
     def fastest(self) -> Choice:
         return self._choice(self._solved(0.0))
 
+    @property
+    def price(self) -> float:
+        """The seconds for each byte that is saved, from the fastest choice to a lean one."""
+        high, low = self.fastest, self._choice(self._solved(_DEAREST))
+        return (low.seconds - high.seconds) / max(high.kept - low.kept, 1)
+
     def priced(self, steps: Sequence[Recompute]) -> Choice:
         """Of steps that treat all trips alike."""
         ops = {step.gap: frozenset(step.ops) for step in steps}

@@ -16,6 +16,7 @@ from shardprop.ir.graph import Block, Op, Value
 
 # A narrow place is one of the narrowest so many. In a transformer about a tenth are.
 _NARROW_SHARE = 0.05
+_WIDEST = 4  # times a narrow place: a guess that allows for a U-Net's skips
 
 
 def turn_of(block: Block, free: Set[Value]) -> int:
@@ -34,13 +35,15 @@ def segments_of(early: Sequence[Op], late: Set[Value], free: Set[Value]) -> list
     # The kept values and one segment's together take least when the two are equal.
     narrow = np.quantile(widths[widths > 0], _NARROW_SHARE, method="lower")
     aim = math.sqrt(waiting[-1] * narrow)
+    # To keep much more would gain nothing. After the very last, nothing is read early anyway.
+    ends = np.flatnonzero(widths[:-1] <= max(aim / 2, _WIDEST * narrow))
     segments, start, done = [], 0, 0.0
     while aim and waiting[-1] - done > aim:
-        first, last = np.searchsorted(waiting, [done + aim / 2, done + 3 * aim / 2]).tolist()
-        last = min(last, len(early) - 2)  # after the very last, nothing is read early
-        if first > last:
+        first, last = np.searchsorted(waiting[ends], [done + aim / 2, done + 3 * aim / 2])
+        if first == len(ends):
             break
-        end = first + int(widths[first : last + 1].argmin())
+        near = ends[first : last + 1]
+        end = int(near[widths[near].argmin()])
         segments.append(early[start : end + 1])
         start, done = end + 1, waiting[end]
     return [*segments, early[start:]]

@@ -53,7 +53,8 @@ def overlap(stretch: list[Instruction], cluster: Cluster, prefetch: bool) -> lis
         _advance_gathers(stretch, before, needed, seconds, times, needs, due)
         waits = [each for each in stretch if isinstance(each, Wait)]
         spare = [wait.start for wait in waits if wait in before and needed[wait] == times[-1]]
-        urgent = [wait.start for wait in waits if wait not in idle]
+        # One that the very first kernel waits for is as urgent as one that follows a kernel.
+        urgent = [wait.start for wait in waits if wait not in idle or not needed[wait]]
         _fit_into_gaps(spare, urgent, times[-1], needs, due)
     return ListScheduler(stretch, needs, due, before, seconds, pace, prefetch).run()
 

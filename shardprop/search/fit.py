@@ -53,6 +53,7 @@ _LEAST_GAIN = 0.002
 # Between two prices for hidden collectives, twice the peak must gain 2 ** _THRIFT, or 1.4%. That is
 # about how well the timeline knows what is hidden.
 _THRIFT = 0.02
+_NEAR = 0.1  # of the step: about the most that chunks gain, in `benchmarks/`
 _INTERIOR_GAIN = 0.1  # what a stencil's edges cost in kernels of their own is only a guess
 
 
@@ -73,6 +74,12 @@ class Proposal:
     @property
     def peak(self) -> int:
         return self.evaluation.peak
+
+    @property
+    def price(self) -> float:
+        """What a byte is worth where memory is short. To recompute every product takes about a
+        quarter of a step, and saves most of the peak."""
+        return self.evaluation.seconds / 4 / max(self.peak, 1)
 
 
 def _better(one: Proposal, other: Proposal) -> Proposal:
@@ -111,9 +118,9 @@ class Search:
             self.graph, sizes, backend, self.finer, self._spaces.setdefault(sizes, {})
         )
 
-    def at_price(self, price: float) -> Search:
+    def at_price(self, price: float, start: State) -> Search:
         """The same search, but with a price on memory, of which none is spare."""
-        priced = replace(self, price=price, spend=False, start=None)
+        priced = replace(self, price=price, spend=False, start=start)
         priced.problem, priced._hidden = replace(self.problem), self._hidden
         return priced
 
@@ -213,12 +220,30 @@ class Search:
             if is_higher and not hiding.shows(self._hidden, latest.evaluation.timeline):
                 break
             self.problem.hidden_share = share
-            state = self.descent.refine([latest.state, self.problem.propagated], passes=2)
-            latest = latest if state == latest.state else self.judge(state, FREE)
-            if latest.score * latest.peak**_THRIFT <= best.score * best.peak**_THRIFT:
+            latest = self._refined(latest)
+            if self.spend and latest.peak > 2 * best.peak and latest.score > best.score:
+                # It keeps whole stacks gathered, to no gain. There may be another way to send less.
+                cluster = self.resharder.cluster
+                self.problem.charge(memory_penalty(self.graph, cluster, False, best.price))
+                latest = self._refined(best)
+                self.charge(FREE)
+            if self._beats(latest, best):
                 best, chosen = latest, share
         self.problem.hidden_share = chosen
         return best
+
+    def _beats(self, new: Proposal, old: Proposal) -> bool:
+        """One that sends less has more collectives beside its products, and may win once those run
+        in chunks."""
+        ratio = new.score / old.score * (new.peak / max(old.peak, 1)) ** _THRIFT
+        if 1 < ratio < 1 + _NEAR and hiding.shows(self._hidden, old.evaluation.timeline):
+            for each, power in (new.evaluation, 1), (old.evaluation, -1):
+                ratio *= (self._with_remedies(each, math.inf).seconds / each.seconds) ** power
+        return ratio <= 1
+
+    def _refined(self, start: Proposal) -> Proposal:
+        state = self.descent.refine([start.state, self.problem.propagated], passes=2)
+        return start if state == start.state else self.judge(state, FREE)
 
     def _with_true_shares(self, best: Proposal) -> Proposal:
         """Solve again if the collectives share fewer launches than the tables assumed."""

@@ -49,6 +49,15 @@ def memory_penalty(graph: Graph, cluster: Cluster, spend: bool, price: float) ->
             gather = 1 / min(bandwidths) + launches * latency / (value.size * value.itemsize)
             for payer in _lasting_reshards(graph, value) + _reshards_before_cast(graph, value):
                 prices[payer] += _GATHERS * gather
+    for loop in graph.body.regions() if price else ():
+        share = sum(1 for _ in loop.walk()) / len(graph.nodes)
+        for port in loop.ports:  # what it reads or adds to on each trip is held throughout
+            if port.role is Role.CONSTANT:
+                prices[Use(port, 0)] += share * price
+                if holder := graph.holders.get(port.inputs[0]):
+                    prices[Use(holder, 0)] += share * price
+            elif port.role is Role.CARRY:
+                prices[Use(port, 2)] += share * price
     return prices
 
 
