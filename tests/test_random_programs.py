@@ -1,5 +1,6 @@
 """Random programs against one device. Set PROGRAMS=2000 for a long run, and SEED for another."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -21,6 +22,7 @@ from tests.hard_programs import Adding, Moving, assert_as_accurate
 from tests.helpers import SHARDS_EAGERLY, SLOW_GPU, always_overlapping, python
 from tests.layered_programs import Layered
 from tests.programs import Program
+from tests.rewritten import rewriting_at_random
 
 SHARES = 2  # so that two workers can take part
 KINDS = Program, Moving, Adding
@@ -109,6 +111,29 @@ def test_random_programs_with_overlap(kind, tmp_path):
     one()
 
 
+@pytest.mark.parametrize("kind", [*KINDS, Layered])
+def test_random_programs_recomputed_and_in_pieces(kind, tmp_path):
+    seed, count = int(os.environ.get("SEED", 0)), -(-int(os.environ.get("PROGRAMS", 180)) // 12)
+    with rewriting_at_random(random.Random(seed)) as made:
+        for number in range(count):
+            program = kind(random.Random(f"{seed} {number}"))
+            with noting(f"{number}: {program}"):
+                check(
+                    program, tmp_path / "plan.json", program.rng.choice([SHARDS_EAGERLY, SLOW_GPU])
+                )
+    assert made["batch"] + made["parts"] >= count // 2
+    assert kind is not Layered or made["recompute"] >= count // 5
+
+
+@contextlib.contextmanager
+def noting(text):
+    try:
+        yield
+    except Exception as failure:
+        failure.add_note(text)
+        raise
+
+
 def check_inside_shard_map(program):
     """Each of two blocks runs the program on arguments of its own."""
     plain = program.function(constrain=False)
@@ -189,11 +214,8 @@ def check_on_flat_meshes(devices, count, seed, path):
     with mock.patch.multiple(programs, MESHES=[(devices,)], SIZES=[1, 2, 2, 3, 3, 4, 4, 6]):
         for number in range(count):
             program = KINDS[number % len(KINDS)](random.Random(f"{devices} {seed} {number}"))
-            try:
+            with noting(f"{number}: {program}"):
                 split += len(check(program, path).fine_mesh) > 1
-            except Exception as failure:
-                failure.add_note(f"{number}: {program}")
-                raise
     return split
 
 

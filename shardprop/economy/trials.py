@@ -116,10 +116,10 @@ class Economy:
             if _rank(limit, found[0]) <= (0, (1 + _LEAST_GAIN) * roomy.seconds):
                 return found[0]
         best = self._fit(limit)
-        if best.peak > limit:  # what is left to save is in the layouts
-            found = found or [Trial(rewrites, *self.layouts(search, limit))]
-            if best.rewrites != rewrites:
-                found.append(Trial(best.rewrites, *self.layouts(best.search, limit)))
+        if best.peak > limit and best.rewrites != rewrites:  # what is left to save is in layouts
+            best = Trial(best.rewrites, *self.layouts(best.search, limit))
+        if best.peak > limit and not found:
+            found.append(Trial(rewrites, *self.layouts(search, limit)))
         return min([*found, best], key=partial(_rank, limit))
 
     def least_limit(self, leanest: Trial) -> float:

@@ -12,6 +12,8 @@ from shardprop.pieces.part import Finder, Loop, Part
 # How many devices share a dimension of an operation's tensor.
 Shards = Callable[[Op, int, int], int]
 
+_NEAR = 4  # a guess: an MLP's hidden values are at least so many times its input
+
 
 class Batch:
     """The dimension of the heaviest operation along which most of the program can be cut."""
@@ -45,7 +47,7 @@ class Batch:
         assert self.seed
         found = []
         for each in dict.fromkeys([runs, 1]):
-            loop = Loop(self.finder.graph.ops.index(self.seed), factor, each, count, True)
+            loop = Loop(self.finder.graph.ops.index(self.seed), factor, each, count, 0)
             part = self.finder.part(loop)
             found.append((loop, part))
             if part and not part.couplings:
@@ -137,12 +139,11 @@ def _options(finder: Finder, op: Op, number: int, wanted: int, shards: Shards) -
         if local == 1:
             continue
         count = next(n for n in range(min(wanted, local), local + 1) if local % n == 0)
-        if devices > 1:
-            yield Loop(number, name, size // count, count, False)
-        elif count > 2 * wanted:  # the last piece is padded
-            yield Loop(number, name, 1, wanted, False)
-        else:
-            yield Loop(number, name, 1, count, False)
+        if devices == 1 and count > 2 * wanted:
+            count = wanted  # the last piece is padded
+        # Whatever is larger than a piece had better be cut too, unless that leads to a coupling.
+        for reach in dict.fromkeys([count, min(count, _NEAR)]):
+            yield Loop(number, name, size // count if devices > 1 else 1, count, reach)
 
 
 def _bytes(value: Value) -> int:

@@ -22,14 +22,15 @@ class Loop(NamedTuple):
     Attributes:
         op: that operation's place among all of the graph's.
         factor, runs: what is cut in `count` pieces, as a strategy's claim says it.
-        is_batch: whether the loop takes in all that it can, or only the large values near by.
+        reach: it takes in the values near by that are less than so many times smaller than that
+            operation's result. With 0 it takes in all that it can: it is the loop over the batch.
     """
 
     op: int
     factor: str
     runs: int
     count: int  # type: ignore[assignment]
-    is_batch: bool
+    reach: int
 
 
 @dataclass(eq=False)
@@ -107,7 +108,11 @@ class Finder:
         strategy = axis.strategy(op, axis.space(op).names.index(loop.factor), loop.runs)
         if strategy is None or op in self.graph.barred:
             return None
-        return (self._batch if loop.is_batch else self._near)(op, strategy, axis)
+        return (
+            self._near(op, strategy, axis, loop.reach)
+            if loop.reach
+            else self._batch(op, strategy, axis)
+        )
 
     def _batch(self, seed: Op, strategy: Strategy, axis: Axis) -> Part:
         """All that has this dimension and is heavy must be in the loop, and what else can be."""
@@ -121,10 +126,9 @@ class Finder:
         self._take_producers(part, lambda strategy: True)
         return part
 
-    def _near(self, seed: Op, strategy: Strategy, axis: Axis) -> Part:
-        """The loop holds the values around the seed that are larger than a piece of its result,
-        and all that lies between their operations."""
-        least, chosen = seed.outputs[0].size / axis.count, {seed: strategy}
+    def _near(self, seed: Op, strategy: Strategy, axis: Axis, reach: int) -> Part:
+        """The loop holds the large values around the seed, and all that lies between them."""
+        least, chosen = seed.outputs[0].size / reach, {seed: strategy}
         axis.spread(
             self.graph, chosen, [seed], lambda use: not use.op.role and use.value.size > least
         )

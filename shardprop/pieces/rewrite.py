@@ -42,7 +42,7 @@ def in_pieces(graph: Graph, loops: Sequence[Loop], backend: Backend) -> Graph:
     made: dict[Block, dict[Op, list[Op]]] = {}  # what takes the place of some of its operations
     for loop, part in [(loop, finder.part(loop)) for loop in loops]:
         assert part
-        ops = _LoopMaker(part, backend, traces).loop(copy.ops[loop.op].origin, loop.is_batch)
+        ops = _LoopMaker(part, backend, traces).loop(copy.ops[loop.op].origin, not loop.reach)
         replacements = made.setdefault(part.block, {})
         replacements |= {op: [] for op in part.ops + part.after}
         replacements[part.ops[-1]] = ops + part.after
@@ -257,8 +257,10 @@ def _pass_in(region: Op, constant: Op) -> None:
 def _keeps_its_form(op: Op, strategy: Strategy) -> bool:
     """Whether the same operation on smaller values computes a piece. That is so of the planner's
     own operations and of kernels, whose local forms would lose what is known of them."""
-    if op.name in ("join", "local_call", "constraint") or not strategy.factors[0].places:
+    if op.name in ("local_call", "constraint") or not strategy.factors[0].places:
         return True
+    if op.name == "join":
+        return not strategy.layouts[-1].dims[op.params["dim"]]
     return strategy.is_plain
 
 

@@ -247,7 +247,7 @@ def _rewrites(document: dict[str, Any]) -> Rewrites:
         for each in document["recompute"]
     ]
     loops = [Loop(**each) for each in document["loops"]]
-    batch, parts = (tuple(x for x in loops if x.is_batch == kind) for kind in (True, False))
+    batch, parts = tuple(x for x in loops if not x.reach), tuple(x for x in loops if x.reach)
     return Rewrites(tuple(steps), batch, parts)
 
 

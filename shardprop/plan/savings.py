@@ -73,6 +73,7 @@ def savings(
             inside = [op for op in scan.walk() if not op.role]
             runs = _runs(timeline, set(inside))
             totals = (math.fsum(each[i] for each in runs.values()) for i in (0, 1))
-            _, what = max(shown(op) for op in inside if op.origin is scan.origin)
+            found_from = [op for op in inside if op.origin is scan.origin]
+            _, what = max(map(shown, found_from or inside), default=(0, ""))
             found.append(Saving(kind, scan.origin.source(), what, scan.params["length"], *totals))
     return sorted(found, key=lambda each: -each.seconds)
