@@ -21,8 +21,9 @@ from rich.console import Console
 
 from shardprop import compat
 from shardprop.cost.evaluate import Evaluation, evaluate
+from shardprop.economy.economy import Economy
 from shardprop.economy.rewrites import Rewrites
-from shardprop.economy.trials import Allowed, Economy
+from shardprop.economy.trials import Allowed
 from shardprop.errors import MemoryLimitError, ShardingError
 from shardprop.frontend.build import ArgumentSpec, Boundary, build_graph
 from shardprop.hardware.cluster import Cluster

@@ -4,8 +4,8 @@ import collections
 import contextlib
 from unittest import mock
 
+from shardprop.economy.economy import Economy
 from shardprop.economy.rewrites import Rewrites
-from shardprop.economy.trials import Economy
 from shardprop.pieces.part import Finder, Loop
 from shardprop.pieces.rewrite import in_pieces
 from shardprop.remat.curve import Recompute

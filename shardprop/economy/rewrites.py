@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardprop.hardware.backend import Backend
@@ -17,9 +16,9 @@ from shardprop.remat.rewrite import recomputing
 class Rewrites(NamedTuple):
     """They are made in this order, and each refers to the graph that the one before left."""
 
-    recompute: Sequence[Recompute] = ()
-    batch: Sequence[Loop] = ()  # at most one
-    parts: Sequence[Loop] = ()
+    recompute: tuple[Recompute, ...] = ()
+    batch: tuple[Loop, ...] = ()  # at most one
+    parts: tuple[Loop, ...] = ()
 
     def applied(self, graph: Graph, backend: Backend) -> Graph:
         if self.recompute:

@@ -38,9 +38,11 @@ class Backend:
         expands_ragged_dots: it multiplies a masked copy of the rows for each group.
         sorts_out_of_place: a sort needs second buffers for its operands and its results.
         block_transposes: the passes over memory that a gather along several dimensions ends in.
-        prefers_matrices: its products are fastest with one free dimension on each side.
+        prefers_matrices: its products are fastest with one free dimension on each side, and its
+            convolutions with the features last.
         reduces_narrow_floats_wide: it adds `is_narrow_float` types at twice their width.
         alters_narrow_floats: it converts them even to move them, so they must go as integers.
+        drops_barriers: it orders, or even merges, operations as if there were none between them.
     """
 
     platform: str
@@ -60,6 +62,7 @@ class Backend:
     prefers_matrices: bool = False
     reduces_narrow_floats_wide: bool = False
     alters_narrow_floats: bool = False
+    drops_barriers: bool = False
 
 
 CPU = Backend(
@@ -73,6 +76,7 @@ CPU = Backend(
     prefers_matrices=True,
     reduces_narrow_floats_wide=True,
     alters_narrow_floats=True,
+    drops_barriers=True,
 )
 _CUDA = Backend(
     "cuda", aliases=("gpu",), memory_share=0.75, sorts_out_of_place=True, takes_gpu_options=True
@@ -98,6 +102,7 @@ def backend_for(mesh: Mesh | AbstractMesh, hardware: Hardware) -> Backend:
             platform="cpu",
             aliases=(),
             alters_narrow_floats=True,
+            drops_barriers=True,
             takes_gpu_options=False,
         )
     return _named(platform_of(mesh.devices.flat[0]))

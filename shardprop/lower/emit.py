@@ -19,7 +19,7 @@ from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import needs_x64
 from shardprop.lower.control import read_layer, run_scan, run_while, write_layer
-from shardprop.lower.operations import join_chunks, patched, run_on_shards, take_chunk
+from shardprop.lower.operations import after_last, join_chunks, patched, run_on_shards, take_chunk
 from shardprop.lower.order import made_by, read_by, to_run
 from shardprop.resharding import arrays
 from shardprop.resharding.arrays import as_array
@@ -162,6 +162,10 @@ class Emitter:
                 return write_layer(each, *operands)
             case Cast():
                 return _cast(as_array(operands[0], each.inputs[0].dtype), each.outputs[0])
+            case Barrier() if (
+                self.backend.drops_barriers and each.op.recomputed and not each.auxiliary
+            ):
+                return after_last(self.backend, operands)
             case Barrier():
                 return lax.optimization_barrier(operands)
             case Manual():

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from shardprop.hardware.backend import Backend
+from shardprop.resharding import arrays
 from shardprop.resharding.arrays import as_array
 from shardprop.schedule.program import Compute, Halos, JoinChunks, Patch, TakeChunk
 from shardprop.sharding.layout import Range
@@ -52,3 +56,17 @@ def _in_window(x: Any, window: Range) -> Any:
 
 def patched(patch: Patch, whole: Any, part: Any) -> Any:
     return lax.dynamic_update_slice_in_dim(whole, part, patch.window.start, patch.window.dim)
+
+
+def after_last(backend: Backend, operands: list[Any]) -> list[Any]:
+    """A barrier made of arithmetic: the other operands pass a test on the last, which always holds.
+    XLA cannot tell, so what reads them is neither merged with earlier work nor run ahead."""
+    *others, last = operands
+    if arrays.is_key(last.dtype):
+        return lax.optimization_barrier(operands)
+    holds = (jnp.real(last[(0,) * last.ndim]).astype(np.int32) | 1) != 0
+    return [*(arrays.on_bits(backend, partial(_if, holds), x) for x in others), last]
+
+
+def _if(holds: Any, x: Any) -> Any:
+    return lax.select(holds, x, jnp.zeros_like(x))

@@ -64,14 +64,14 @@ class Batch:
         """Whether a loop could hold most of the work on it."""
         return self.held > self.reached / 2
 
-    def loops(self, count: int, is_forced: bool) -> list[Loop]:
+    def loops(self, count: int, is_forced: bool) -> tuple[Loop, ...]:
         """The one over so many micro-batches. If it `is_forced`, it must hold all the batch's heavy
         work, or this raises."""
         if not is_forced:
             loop, part = (
                 self._part(self.factor, self.size // count, count) if self.factor else (None, None)
             )
-            return [loop] if loop and part and part.ops else []
+            return (loop,) if loop and part and part.ops else ()
         asked = f"microbatches={count} is not possible"
         if not self.seed or not self.factor:
             raise ShardingError(f"{asked}: the function has no batch to cut. Leave it to sp.AUTO.")
@@ -87,7 +87,7 @@ class Batch:
                 f"{where}, and more work on those rows waits for it. Compute that for each row "
                 "alone, or leave microbatches to sp.AUTO."
             )
-        return [loop]
+        return (loop,)
 
 
 def _described(op: Op) -> str:
@@ -109,7 +109,7 @@ def _dimensions(finder: Finder, op: Op) -> Iterator[tuple[str, tuple[int, int], 
             yield name, (tensor, dim), op.tensors[tensor].shape[dim]
 
 
-def loops_around(finder: Finder, wanted: Mapping[Op, int], shards: Shards) -> list[Loop]:
+def loops_around(finder: Finder, wanted: Mapping[Op, int], shards: Shards) -> tuple[Loop, ...]:
     """Loops that do not overlap, to make these operations' results so many times smaller."""
     numbers = {op: number for number, op in enumerate(finder.graph.ops)}
     loops, taken = [], set[Op]()
@@ -129,7 +129,7 @@ def loops_around(finder: Finder, wanted: Mapping[Op, int], shards: Shards) -> li
             *_, loop, span = min(found)
             loops.append(loop)
             taken |= span
-    return loops
+    return tuple(loops)
 
 
 def _options(finder: Finder, op: Op, number: int, wanted: int, shards: Shards) -> Iterator[Loop]:

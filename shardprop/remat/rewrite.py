@@ -22,6 +22,7 @@ from shardprop.passes.scans import PortMaker, ports_of, set_ports
 from shardprop.remat.curve import Recompute
 from shardprop.remat.gaps import BlockGap, Gap, ScanGap
 from shardprop.remat.trips import in_groups, in_two
+from shardprop.resharding.arrays import is_key
 from shardprop.rules.registry import rule_for
 
 
@@ -142,6 +143,8 @@ def _after_turn(block: Block, turn: int, segments: Sequence[Sequence[Op]]) -> No
                 held = [*dict.fromkeys(filter(_can_wait, kept)), *_next_read(late, place, ready)]
                 builder.origin = op.origin
                 latest.update(zip(held, barrier(builder, [latest.get(x, x) for x in held])))
+                if held:
+                    builder.block.ops[-1].recomputed = True
             builder.block.ops += twins.make(operands)
         names = {x: twins_of[x].made[x] for x in operands if x in twins_of}
         names |= {x: latest[x] for x in operands if x in latest and _shares_with_twins(op, x)}
@@ -158,7 +161,9 @@ def _can_wait(value: Value) -> bool:
 def _next_read(late: Sequence[Op], place: int, ready: set[Value]) -> list[Value]:
     """The late value that is needed soonest. XLA would drop one that is not read afterwards."""
     for index in range(place, len(late)):
-        if found := [x for x in late[index].inputs if x in ready and _can_wait(x)]:
+        if found := [
+            x for x in late[index].inputs if x in ready and _can_wait(x) and not is_key(x.dtype)
+        ]:
             return [max(found, key=lambda value: value.size)]
     return []
 

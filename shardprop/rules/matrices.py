@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from jax import Array, lax
 
 from shardprop.rules.shard import Shard
@@ -46,3 +48,18 @@ def _matrices(
     merged = lax.reshape(x, shape, [*batch, *first, *last])
     contracted = len(shape) - (2 if first is summed else 1)
     return merged, contracted, [x.shape[d] for d in free]
+
+
+def features_last(shard: Shard, x: Array, kernel: Array, **changes: Any) -> Array:
+    """A convolution. XLA's CPU back end has a fast kernel for one order of dimensions, and puts
+    them in that order by itself only outside loops."""
+    if not shard.backend.prefers_matrices:
+        return shard.bind(x, kernel, **changes)
+    lhs, rhs, out = shard.params["dimension_numbers"]
+    x = lax.transpose(x, (lhs[0], *lhs[2:], lhs[1]))
+    kernel = lax.transpose(kernel, (*rhs[2:], rhs[1], rhs[0]))
+    last = x.ndim - 1
+    image, taps = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    numbers = lax.ConvDimensionNumbers(image, taps, image)
+    result = shard.bind(x, kernel, dimension_numbers=numbers, **changes)
+    return lax.transpose(result, np.argsort((out[0], *out[2:], out[1])).tolist())

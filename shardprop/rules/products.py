@@ -11,7 +11,7 @@ from jax import Array, lax
 from shardprop.ir.graph import Op
 from shardprop.resharding import arrays
 from shardprop.rules.halos import Halos, Reach
-from shardprop.rules.matrices import as_matrices
+from shardprop.rules.matrices import as_matrices, features_last
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Label, Place, Rule, label, summed
@@ -153,7 +153,7 @@ def _convolution(op: Op) -> Rule:
         ends = {reach.dim: reach.padding for reach in wide.reaches}
         padding = tuple(ends.get(d, window.padding) for d, window in zip(lhs[2:], windows))
         groups = {grouping: params[grouping] // shard.count("group")}
-        return shard.bind(wide.fetch(x, 0), y, padding=padding, **groups)
+        return features_last(shard, wide.fetch(x, 0), y, padding=padding, **groups)
 
     def flops(shard: Shard) -> float:
         return 2 * math.prod(shard.shapes[2]) * math.prod(shard.shapes[1]) / shard.shapes[1][rhs[0]]

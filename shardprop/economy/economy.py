@@ -1,0 +1,97 @@
+"""From a graph and a limit to a plan: by layouts alone if they will do, and else by rewriting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardprop.economy.approach import LEAST_GAIN, Approach
+from shardprop.economy.costs import blind_costs
+from shardprop.economy.rewrites import Rewrites
+from shardprop.economy.trials import Allowed, Trial, Trials
+from shardprop.hardware.cluster import Cluster
+from shardprop.ir.graph import Graph
+from shardprop.pieces.choose import Batch
+from shardprop.pieces.part import Finder
+from shardprop.pieces.rewrite import in_pieces
+from shardprop.remat.curve import Curve
+from shardprop.remat.gaps import gaps_of, scan_gaps
+from shardprop.remat.rewrite import recomputing
+from shardprop.search.fit import Search
+from shardprop.search.refine import Found
+
+# With no need of memory, cheap values are recomputed only if so many bytes, and this share of what
+# the scans keep, need then not be stored. A guess: less is not worth the time to plan it.
+_LEAST_BYTES = 1 << 22
+_LEAST_SHARE = 0.1
+
+
+@dataclass(repr=False)
+class Economy:
+    """`search_of` sets up the search for a graph's layouts. `layouts` runs one, under a limit."""
+
+    graph: Graph
+    cluster: Cluster
+    allowed: Allowed
+    search_of: Callable[[Graph], Search]
+    layouts: Callable[[Search, float | None], Found]
+
+    def run(self, limit: float | None) -> Trial:
+        """The fastest that was found under `limit`, or else the leanest."""
+        rewrites, search = self._first
+        may_rewrite = self.allowed.remat or self.allowed.microbatches != 1
+        if limit is None or not may_rewrite or search.usual.peak <= limit:
+            return Trial(rewrites, *self.layouts(search, limit))
+        roomy = self._roomy
+        if roomy.peak <= limit:  # on a finer mesh
+            return roomy
+        found = []
+        if self._trials.first.peak <= limit:
+            found.append(Trial(rewrites, *self.layouts(roomy.search, limit)))
+            if found[0].rank(limit) <= (0, (1 + LEAST_GAIN) * roomy.seconds):
+                return found[0]
+        best = Approach(self._trials, limit).best()
+        if best.peak > limit and best.rewrites != rewrites:  # what is left to save is in layouts
+            best = Trial(best.rewrites, *self.layouts(best.search, limit))
+        if best.peak > limit and not found:
+            found.append(Trial(rewrites, *self.layouts(search, limit)))
+        return min([*found, best], key=lambda trial: trial.rank(limit))
+
+    def least_limit(self, leanest: Trial) -> float:
+        """A limit that `run` does meet, as near the leanest plan as was found."""
+        limit = leanest.peak * 1.01
+        while (peak := self.run(limit).peak) > limit:
+            limit = max(peak, limit * 1.05)
+        return limit
+
+    @cached_property
+    def _first(self) -> tuple[Rewrites, Search]:
+        """The graph as it is if memory is no object. A scan's values may be faster to recompute
+        than to stack. Within a block, XLA sees to that."""
+        graph, backend = self.graph, self.cluster.backend
+        gaps = scan_gaps(graph) if self.allowed.remat else []
+        curve, rewrites = Curve(gaps, blind_costs(self.cluster)), Rewrites()
+        least = max(_LEAST_BYTES, _LEAST_SHARE * curve.plain.kept)
+        if curve.plain.kept > least and curve.plain.kept - curve.fastest.kept > least:
+            rewrites = Rewrites(curve.fastest.steps)
+            graph = recomputing(graph, gaps, rewrites.recompute)
+        if (count := self.allowed.microbatches or 1) > 1:
+            batch = Batch(Finder(graph, backend)).loops(count, is_forced=True)
+            rewrites, graph = rewrites._replace(batch=batch), in_pieces(graph, batch, backend)
+        return rewrites, self.search_of(graph)
+
+    @cached_property
+    def _roomy(self) -> Trial:
+        """The first graph's plan under no limit."""
+        rewrites, search = self._first
+        return Trial(rewrites, *self.layouts(search, None))
+
+    @cached_property
+    def _trials(self) -> Trials:
+        """They start from layouts that pay for memory what it would cost to recompute."""
+        rewrites, search, roomy = self._roomy
+        gaps = gaps_of(self.graph) if self.allowed.remat else []
+        price = Trials(self.graph, gaps, self.allowed, self._roomy).curve.price
+        search = search.at_price(max(price, roomy.price), roomy.state)
+        return Trials(self.graph, gaps, self.allowed, Trial(rewrites, search, search.run(None)))
