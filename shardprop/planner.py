@@ -294,7 +294,9 @@ def _search(request: Request, graph: Graph, cluster: Cluster, share: float) -> _
             layouts,
         )
         best = economy.run(budget)
-        needs = None if budget is None or best.peak <= budget else economy.least_limit(best) / share
+        needs = None
+        if budget is not None and best.peak > budget:  # only a first try's figure is shown
+            needs = (economy.least_limit(best) if share == MARGIN else best.peak) / share
     return _Solved(best.rewrites, best.search.graph, best.proposal.evaluation, needs)
 
 

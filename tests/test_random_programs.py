@@ -5,6 +5,7 @@ import dataclasses
 import math
 import os
 import random
+import re
 from unittest import mock
 
 import hypothesis
@@ -123,6 +124,29 @@ def test_random_programs_recomputed_and_in_pieces(kind, tmp_path):
                 )
     assert made["batch"] + made["parts"] >= count // 2
     assert kind is not Layered or made["recompute"] >= count // 5
+
+
+def test_random_programs_under_tight_limits():
+    """Where no plan fits, the error names a limit that one does."""
+    seed, count = int(os.environ.get("SEED", 0)), -(-int(os.environ.get("PROGRAMS", 180)) // 18)
+    rewritten = 0
+    for number in range(count):
+        program = Layered(random.Random(f"tight {seed} {number}"))
+        (_, rows), *weights = program.args
+        args = [np.concatenate([rows * (1 + i / 32) for i in range(32)]), *(x for _, x in weights)]
+        fn, mesh = program.function(constrain=False), sp.cpu_mesh(**program.mesh)
+        with noting(f"{number}: {program}"):
+            plain = sp.jit(fn, mesh=mesh, remat=False, microbatches=1).plan(*args)
+            limit = int(plain.peak_bytes * program.rng.uniform(0.4, 0.8))
+            try:
+                got = (planned := sp.jit(fn, mesh=mesh, memory_limit=limit))(*args)
+            except sp.MemoryLimitError as refusal:
+                limit = int(re.search(r"found to work is (\d+) bytes", str(refusal))[1])
+                got = (planned := sp.jit(fn, mesh=mesh, memory_limit=limit))(*args)
+            sp.testing.assert_matches(got, jax.jit(fn)(*args), 1e-3)
+            assert sp.audit(planned.lower(*args).compile()).peak_bytes <= limit
+        rewritten += any(planned.plan(*args).details.rewrites)
+    assert rewritten >= count // 3
 
 
 @contextlib.contextmanager

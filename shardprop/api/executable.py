@@ -254,13 +254,10 @@ class Executable:
             if actual <= limit:
                 return
             request, modelled = self.planned.request, self.plan.peak_bytes
-            try:
-                if request.saved or replans == _MOST_REPLANS:
-                    raise MemoryLimitError
-                tighter = modelled / actual * MARGIN**replans
-                hosts.exchange(self.mesh, functools.partial(self._tighten, tighter))
-            except MemoryLimitError:
-                raise self._too_large(actual, limit) from None
+            if request.saved or replans == _MOST_REPLANS or self.planned.needs:  # it is the leanest
+                raise self._too_large(actual, limit)
+            tighter = modelled / actual * MARGIN**replans
+            hosts.exchange(self.mesh, functools.partial(self._tighten, tighter))
             hosts.agree(self.mesh, self.facts)
 
     def _too_large(self, actual: int, limit: int) -> MemoryLimitError:
@@ -277,10 +274,7 @@ class Executable:
         return MemoryLimitError(f"{self.traced.name} {reason} {advice}")
 
     def _tighten(self, share: float) -> None:
-        planned = planner.plan(self.planned.request.with_boundary(self.plan), share)
-        if planned.needs:
-            raise planned.refusal()
-        self._adopt(planned)
+        self._adopt(planner.plan(self.planned.request.with_boundary(self.plan), share))
 
 
 def _short(data: object) -> str:

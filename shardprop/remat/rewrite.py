@@ -12,7 +12,7 @@ barrier together with a late value, as they do under `jax.checkpoint`.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from shardprop.frontend.regions import barrier
 from shardprop.ir.graph import Block, Graph, Op, Role, Value
@@ -24,6 +24,8 @@ from shardprop.remat.gaps import BlockGap, Gap, ScanGap
 from shardprop.remat.trips import in_groups, in_two
 from shardprop.resharding.arrays import is_key
 from shardprop.rules.registry import rule_for
+
+_SOON = 64  # operations: a guess at the longest way from a residual to the gradient that it meets
 
 
 def recomputing(graph: Graph, gaps: Sequence[Gap], steps: Sequence[Recompute]) -> Graph:
@@ -130,7 +132,7 @@ def _into_body(forward: Op, backward: Op, places: Sequence[int]) -> None:
 def _after_turn(block: Block, turn: int, segments: Sequence[Sequence[Op]]) -> None:
     late, builder = block.ops[turn + 1 :], new_builder()
     latest: dict[Value, Value] = {}  # each value that has passed a barrier
-    ready: set[Value] = set()  # the late values so far
+    depths, ready = _depths(block), dict[Value, int]()  # those of the late values so far
     twins_of: dict[Value, _Twins] = {}
     for ops in segments:
         twins = _Twins(ops, lambda value: latest.get(value, value))
@@ -140,7 +142,10 @@ def _after_turn(block: Block, turn: int, segments: Sequence[Sequence[Op]]) -> No
         for twins in dict.fromkeys(twins_of[x] for x in operands if x in twins_of):
             if not twins.made:
                 kept = [x for each in twins.ops for x in each.inputs if x not in twins.makers]
-                held = [*dict.fromkeys(filter(_can_wait, kept)), *_next_read(late, place, ready)]
+                held = [
+                    *dict.fromkeys(filter(_can_wait, kept)),
+                    *_anchor(late[place : place + _SOON], ready),
+                ]
                 builder.origin = op.origin
                 latest.update(zip(held, barrier(builder, [latest.get(x, x) for x in held])))
                 if held:
@@ -150,7 +155,7 @@ def _after_turn(block: Block, turn: int, segments: Sequence[Sequence[Op]]) -> No
         names |= {x: latest[x] for x in operands if x in latest and _shares_with_twins(op, x)}
         rename_operands(op, names)
         builder.block.ops.append(op)
-        ready.update(op.outputs)
+        ready |= {value: depths[value] for value in op.outputs}
     block.ops[turn + 1 :] = builder.block.ops
 
 
@@ -158,14 +163,21 @@ def _can_wait(value: Value) -> bool:
     return bool(value.producer and value.size and value.itemsize and not value.offloaded)
 
 
-def _next_read(late: Sequence[Op], place: int, ready: set[Value]) -> list[Value]:
-    """The late value that is needed soonest. XLA would drop one that is not read afterwards."""
-    for index in range(place, len(late)):
-        if found := [
-            x for x in late[index].inputs if x in ready and _can_wait(x) and not is_key(x.dtype)
-        ]:
-            return [max(found, key=lambda value: value.size)]
-    return []
+def _depths(block: Block) -> dict[Value, int]:
+    """The operations on the longest path to each value."""
+    depths: dict[Value, int] = {}
+    for op in block.ops:
+        depth = 1 + max((depths.get(value, 0) for value in op.inputs), default=0)
+        depths |= dict.fromkeys(op.outputs, depth)
+    return depths
+
+
+def _anchor(coming: Sequence[Op], ready: Mapping[Value, int]) -> list[Value]:
+    """What twins wait for: of the values that are about to be read, the one that is ready last.
+    That is a layer's gradient. XLA would drop one that is not read after the barrier."""
+    read = [x for op in coming for x in op.inputs if x in ready]
+    usable = [x for x in read if _can_wait(x) and not is_key(x.dtype)]
+    return [max(usable, key=ready.__getitem__)] if usable else []
 
 
 def _shares_with_twins(reader: Op, value: Value) -> bool:

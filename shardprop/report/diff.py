@@ -40,6 +40,11 @@ def _lines(old: PlanData, new: PlanData) -> Iterator[str]:
     if old.details.graph != new.details.graph:
         yield "the function computes something else"
         return
+    if old.microbatches != new.microbatches:
+        yield f"microbatches: {old.microbatches} -> {new.microbatches}"
+    if old.details.rewrites != new.details.rewrites:  # the operations then do not pair up
+        yield "other values are recomputed, or other parts run in pieces"
+        return
     if _overlap(old) != _overlap(new):
         yield "collectives overlap with kernels in another way"
     pairs = zip(old.details.interior, new.details.interior)

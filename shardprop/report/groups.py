@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from shardprop.plan.data import Collective, Held, PlanData, Tensor
+from shardprop.plan.data import Collective, Held, PlanData, Saving, Tensor
 from shardprop.units import show_bytes, show_flops, show_seconds
 
 _LARGE_SHARE = 0.02  # of the peak
@@ -118,13 +118,38 @@ def totals(plan: PlanData) -> dict[str, str]:
     exposed = f"{show_seconds(plan.exposed_seconds)} of {show_seconds(plan.communication_seconds)}"
     limit = f" of {show_bytes(plan.memory_limit)}" if plan.memory_limit is not None else ""
     launches = sum(each.trips for each in plan.collectives)
-    return {
+    found = {
         "time": time,
         "exposed": f"{exposed} of communication{_exposed_lines(plan)}",
         "sent": f"{show_bytes(plan.wire_bytes)} in {launches} collectives",
         "peak": show_bytes(plan.peak_bytes) + limit,
         "products": show_flops(plan.flops),
     }
+    if plan.details.savings:
+        found["saving"] = _savings(plan)
+    return found
+
+
+def _savings(plan: PlanData) -> str:
+    kinds = [each.kind for each in plan.details.savings]
+    again = math.fsum(each.seconds for each in plan.details.savings if each.kind == "recomputed")
+    found = [f"{plan.microbatches} micro-batches"] if plan.microbatches > 1 else []
+    if count := kinds.count("pieces"):
+        found.append("1 part in pieces" if count == 1 else f"{count} parts in pieces")
+    if plan.recomputed_flops:
+        share = plan.recomputed_flops / plan.flops
+        found.append(f"{share:.0%} of the products recomputed, in {show_seconds(again)}")
+    elif "recomputed" in kinds:
+        found.append(f"cheap values recomputed, in {show_seconds(again)}")
+    return "; ".join(found)
+
+
+def described(saving: Saving) -> str:
+    if saving.kind == "recomputed":
+        what = "the matrix product" if saving.what == "dot_general" else saving.what
+        return f"recomputes {what}" + (f", {saving.times} times" if saving.times > 1 else "")
+    pieces = "micro-batches" if saving.kind == "microbatches" else "pieces"
+    return f"runs in {saving.times} {pieces} of {saving.what}"
 
 
 def _exposed_lines(plan: PlanData) -> str:

@@ -97,7 +97,8 @@ def _data(plan: PlanData) -> dict[str, Any]:
 
 
 def _files(plan: PlanData) -> list[dict[str, Any]]:
-    """The user's lines, each with its largest result, its share of the step and its collectives."""
+    """The user's lines, each with its largest result, its share of the step, its collectives and
+    what it does to save memory."""
     largest: dict[str, Tensor] = {}
     seconds: dict[str, float] = defaultdict(float)
     sent: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -109,6 +110,9 @@ def _files(plan: PlanData) -> list[dict[str, Any]]:
     for each in plan.collectives:
         seconds[each.source] += each.exposed * each.trips
         sent[each.source][each.kind] += each.wire_bytes * each.trips
+    saved: dict[str, list[str]] = defaultdict(list)
+    for saving in plan.details.savings:
+        saved[saving.source].append(groups.described(saving))
     numbers: dict[str, set[int]] = defaultdict(set)
     for file, _, line in (source.rpartition(":") for source in seconds if source):
         numbers[file].update(range(max(int(line) - _CONTEXT, 1), int(line) + _CONTEXT + 1))
@@ -123,7 +127,8 @@ def _files(plan: PlanData) -> list[dict[str, Any]]:
             "type": largest[source].type if source in largest else "",
             "time": show_seconds(spent) if spent >= 5e-7 else "",
             "share": spent / (plan.seconds or 1),
-            "sent": [f"{kind} {show_bytes(size)}" for kind, size in sent.get(source, {}).items()],
+            "sent": [f"{kind} {show_bytes(size)}" for kind, size in sent.get(source, {}).items()]
+            + saved.get(source, []),
         }
 
     return [

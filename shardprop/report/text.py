@@ -12,9 +12,10 @@ from rich.text import Text
 
 from shardprop.plan.data import PlanData
 from shardprop.report import groups
-from shardprop.units import show_bytes, show_seconds
+from shardprop.units import show_bytes, show_flops, show_seconds
 
 _MOST_ARGUMENTS, _MOST_COLLECTIVES, _MOST_REPLICATED = 10, 8, 3
+_MOST_SAVINGS = 6
 _WIDTHS = 100, 160
 
 
@@ -86,6 +87,24 @@ def summary(plan: PlanData) -> Group:
             for c in collectives[:_MOST_COLLECTIVES]
         ),
         f"and {trips} more, {show_seconds(seconds)}" if others else "",
+    )
+
+    savings, further = plan.details.savings[:_MOST_SAVINGS], plan.details.savings[_MOST_SAVINGS:]
+    parts += _table(
+        "To save memory",
+        ">time >flops line what~",
+        (
+            (
+                show_seconds(s.seconds),
+                show_flops(s.flops),
+                short_source(s.source),
+                groups.described(s),
+            )
+            for s in savings
+        ),
+        f"and {len(further)} more lines, {show_seconds(sum(s.seconds for s in further))}"
+        if further
+        else "",
     )
 
     replicated = groups.large_replicated(plan)[:_MOST_REPLICATED]
