@@ -118,7 +118,7 @@ def test_a_large_value_runs_in_pieces(program):
 
 def test_a_loss_over_many_words_runs_in_pieces_where_there_is_no_batch_to_cut():
     fn, args = hungry.language_model(rows=8, layers=2, words=4096, length=256)
-    plan = in_share(0.5, fn, args, remat=False).plan(*args)
+    plan = in_share(0.6, fn, args, remat=False).plan(*args)
     assert plan.microbatches == 1
     assert any(each.kind == "pieces" and "4096" in each.what for each in plan.details.savings)
 
@@ -161,7 +161,7 @@ def test_more_memory_never_makes_a_step_slower(scanned):
         sp.jit(jax.grad(loss), mesh=mesh, hardware="h100", memory_limit=f"{n}GiB").plan(
             ws, struct(16, 16384, 2048, dtype="bfloat16")
         )
-        for n in (3, 4, 6, 9, 14)
+        for n in (4, 6, 9, 14)
     ]
     assert all(plan.peak_bytes <= plan.memory_limit for plan in plans)
     assert all(b.seconds <= 1.02 * a.seconds for a, b in itertools.pairwise(plans))

@@ -10,6 +10,7 @@ from shardprop.economy.approach import LEAST_GAIN, Approach
 from shardprop.economy.costs import blind_costs
 from shardprop.economy.rewrites import Rewrites
 from shardprop.economy.trials import Allowed, Trial, Trials
+from shardprop.errors import ShardingError
 from shardprop.hardware.cluster import Cluster
 from shardprop.ir.graph import Graph
 from shardprop.pieces.choose import Batch
@@ -77,8 +78,13 @@ class Economy:
             rewrites = Rewrites(curve.fastest.steps)
             graph = recomputing(graph, gaps, rewrites.recompute)
         if (count := self.allowed.microbatches or 1) > 1:
-            batch = Batch(Finder(graph, backend)).loops(count, is_forced=True)
-            rewrites, graph = rewrites._replace(batch=batch), in_pieces(graph, batch, backend)
+            if not (batch := Batch.of(Finder(self.graph, backend))):
+                raise ShardingError(
+                    f"microbatches={count} is not possible: the function has no batch to cut. "
+                    "Leave it to sp.AUTO."
+                )
+            loops = batch.loops(Finder(graph, backend), count, is_forced=True)
+            rewrites, graph = rewrites._replace(batch=loops), in_pieces(graph, loops, backend)
         return rewrites, self.search_of(graph)
 
     @cached_property

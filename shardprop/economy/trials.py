@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shardprop.cost.memory import Buffer
 from shardprop.economy.costs import known_costs, shard_bytes
 from shardprop.economy.rewrites import Rewrites
-from shardprop.ir.graph import Graph, Op
+from shardprop.ir.graph import Graph, Op, kin
 from shardprop.pieces.choose import Batch, loops_around
 from shardprop.pieces.part import Finder, Loop
 from shardprop.pieces.rewrite import in_pieces
@@ -19,7 +19,7 @@ from shardprop.remat.curve import Curve, Recompute
 from shardprop.remat.gaps import Gap
 from shardprop.remat.rewrite import recomputing
 from shardprop.search.fit import Proposal, Search
-from shardprop.search.known import Known, kin
+from shardprop.search.known import Known
 
 
 class Allowed(NamedTuple):
@@ -71,16 +71,20 @@ class Trials:
     @cached_property
     def batch_counts(self) -> list[int]:
         """The numbers of micro-batches that are worth a try."""
-        batch = Batch(self._finder(self.graph))
-        return batch.counts(self._known.shards) if batch.is_separable else []
+        batch = self._batch
+        return batch.counts(self._known.shards) if batch and batch.is_separable else []
+
+    @cached_property
+    def _batch(self) -> Batch | None:
+        return Batch.of(self._finder(self.graph))
 
     def of(self, steps: tuple[Recompute, ...], cuts: Cuts) -> Trial:
         backend = self.first.search.resharder.cluster.backend
         graph = recomputing(self.graph, self.gaps, steps)
         batch: tuple[Loop, ...] = ()
-        if cuts.microbatches > 1:
+        if cuts.microbatches > 1 and self._batch:
             is_forced = self.allowed.microbatches is not None
-            batch = Batch(self._finder(graph)).loops(cuts.microbatches, is_forced)
+            batch = self._batch.loops(self._finder(graph), cuts.microbatches, is_forced)
             graph = in_pieces(graph, batch, backend)
         wanted = self._too_large(graph, cuts.largest) if cuts.largest < math.inf else {}
         parts = loops_around(self._finder(graph), wanted, self._known.shards) if wanted else ()

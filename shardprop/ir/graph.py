@@ -307,6 +307,11 @@ def port(inputs: list[Value], outputs: list[Value], origin: Origin, role: Role) 
     return Op("port", inputs, outputs, {}, origin, role=role).adopt_outputs()
 
 
+def kin(op: Op) -> object:
+    """The same for an operation, its twins and its pieces, which all share its very origin."""
+    return id(op.origin), op.name, *(len(value.shape) for value in op.tensors)
+
+
 def is_float(value: Value) -> bool:
     """Real or complex."""
     return _is_inexact(value.dtype)

@@ -3,91 +3,105 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardprop.errors import ShardingError
-from shardprop.ir.graph import Op, Value
+from shardprop.ir.graph import Op, Value, kin
 from shardprop.pieces.part import Finder, Loop, Part
 
 # How many devices share a dimension of an operation's tensor.
 Shards = Callable[[Op, int, int], int]
 
+_NEARLY = 0.8  # of the work that the best dimension reaches. A guess.
 _NEAR = 4  # a guess: an MLP's hidden values are at least so many times its input
 
 
+class _Dimension(NamedTuple):
+    """A factor of an operation, with one of its places and its size there."""
+
+    factor: str
+    tensor: int
+    dim: int
+    size: int
+
+
+@dataclass(frozen=True)
 class Batch:
-    """The dimension of the heaviest operation along which most of the program can be cut."""
+    """The dimension of the heaviest operation along which most of the work can be cut. It
+    `is_separable` if one loop could hold most of that."""
 
-    def __init__(self, finder: Finder) -> None:
-        self.finder = finder
-        graph, axis = finder.graph, finder.axis(2)
+    seed: Op
+    dimension: _Dimension
+    is_separable: bool
+
+    @staticmethod
+    def of(finder: Finder) -> Batch | None:
+        graph = finder.graph
         ops = [op for op in graph.ops if not op.role and op not in graph.barred and op.outputs]
-        self._weights = {op: _weight(finder, op) for op in ops}
-        self.seed = max(
-            (op for op in ops if axis.space(op).factors),
-            key=self._weights.__getitem__,
-            default=None,
-        )
-        # The factor, with its place, that reaches most. If two do, the one that is coupled least.
-        self.factor, self.place, self.size = "", (0, 0), 1
-        self.reached = self.held = 0.0  # the weights of what has that dimension, and of what is cut
-        for name, (tensor, dim), size in _dimensions(finder, self.seed) if self.seed else ():
-            smallest = next((count for count in range(2, size + 1) if size % count == 0), 0)
-            if part := smallest and self._part(name, size // smallest, smallest)[1]:
-                score = self._weight_of(part.chosen), self._weight_of(part.inside)
-                if score > (self.reached, self.held):
-                    self.factor, self.place, self.size = name, (tensor, dim), size
-                    self.reached, self.held = score
-
-    def _weight_of(self, ops: Iterable[Op]) -> float:
-        return math.fsum(self._weights.get(op, 0) for op in ops)
-
-    def _part(self, factor: str, runs: int, count: int) -> tuple[Loop, Part | None]:
-        """With some of each device's rows in each piece, unless a kernel needs them in order."""
-        assert self.seed
-        found = []
-        for each in dict.fromkeys([runs, 1]):
-            loop = Loop(self.finder.graph.ops.index(self.seed), factor, each, count, 0)
-            part = self.finder.part(loop)
-            found.append((loop, part))
-            if part and not part.couplings:
-                break
-        return max(found, key=lambda pair: self._weight_of(pair[1].inside) if pair[1] else -1)
+        weights = {op: _weight(finder, op) for op in ops}
+        ops = [op for op in ops if any(each.size > 1 for each in _dimensions(finder, op))]
+        if not ops:
+            return None
+        seed = max(ops, key=weights.__getitem__)
+        reached, held = dict[_Dimension, float](), dict[_Dimension, float]()
+        for each in _dimensions(finder, seed):
+            count = next((n for n in range(2, each.size + 1) if each.size % n == 0), 0)
+            if count and (found := _batch_loop(finder, seed, each, count)):
+                reached[each] = math.fsum(weights.get(op, 0) for op in found[1].chosen)
+                held[each] = math.fsum(weights.get(op, 0) for op in found[1].inside)
+        # A residual network's width reaches as far as its batch, but every layer couples it.
+        likely = list(reached)
+        for share in reached, held:
+            most = max((share[each] for each in likely), default=0)
+            likely = [each for each in likely if share[each] >= _NEARLY * most]
+        best = min(likely, key=lambda each: (each.dim, -each.size), default=None)
+        return best and Batch(seed, best, held[best] > reached[best] / 2)
 
     def counts(self, shards: Shards) -> list[int]:
         """The numbers of micro-batches that leave each device an equal share of each."""
-        local = self.size // math.gcd(self.size, shards(self.seed, *self.place)) if self.seed else 1
+        _, tensor, dim, size = self.dimension
+        local = size // math.gcd(size, shards(self.seed, tensor, dim))
         return [count for count in range(2, local + 1) if local % count == 0]
 
-    @property
-    def is_separable(self) -> bool:
-        """Whether a loop could hold most of the work on it."""
-        return self.held > self.reached / 2
-
-    def loops(self, count: int, is_forced: bool) -> tuple[Loop, ...]:
-        """The one over so many micro-batches. If it `is_forced`, it must hold all the batch's heavy
-        work, or this raises."""
+    def loops(self, finder: Finder, count: int, is_forced: bool) -> tuple[Loop, ...]:
+        """The one over so many micro-batches, in the finder's graph, which may be a rewritten one.
+        If it `is_forced`, it must hold all heavy work on the batch, or this raises."""
+        seed, size = (
+            next(op for op in finder.graph.ops if kin(op) == kin(self.seed)),
+            self.dimension.size,
+        )
+        found = _batch_loop(finder, seed, self.dimension, count) if count <= size else None
         if not is_forced:
-            loop, part = (
-                self._part(self.factor, self.size // count, count) if self.factor else (None, None)
-            )
-            return (loop,) if loop and part and part.ops else ()
-        asked = f"microbatches={count} is not possible"
-        if not self.seed or not self.factor:
-            raise ShardingError(f"{asked}: the function has no batch to cut. Leave it to sp.AUTO.")
-        where = f"the batch of {self.size}, as at {self.seed.origin.source()}"
-        runs = 1 if self.size % count else self.size // count
-        loop, part = self._part(self.factor, runs, count) if count <= self.size else (None, None)
-        if not loop or not part or (part.couplings and self.size % count):
-            raise ShardingError(f"{asked}: it does not divide {where}. Give a number that does.")
-        if part.couplings:
-            op = part.couplings[0]
+            return (found[0],) if found and found[1].ops else ()
+        asked, batch = f"microbatches={count} is not possible", f"the batch of {size}"
+        if not found or (found[1].couplings and size % count and self.is_separable):
             raise ShardingError(
-                f"{asked}: the {_described(op)} at {op.origin.source()} couples the rows of "
-                f"{where}, and more work on those rows waits for it. Compute that for each row "
-                "alone, or leave microbatches to sp.AUTO."
+                f"{asked}: it does not divide {batch} at {seed.origin.source()}. Give a number "
+                "that does."
             )
-        return (loop,)
+        if couplings := found[1].couplings:
+            raise ShardingError(
+                f"{asked}: the {_described(couplings[0])} at {couplings[0].origin.source()} "
+                f"couples the rows of {batch}, and more work on those rows waits for it. Compute "
+                "that for each row alone, or leave microbatches to sp.AUTO."
+            )
+        return (found[0],)
+
+
+def _batch_loop(
+    finder: Finder, seed: Op, dimension: _Dimension, count: int
+) -> tuple[Loop, Part] | None:
+    """With some of each device's rows in each piece, unless a kernel needs them in order."""
+    found, size = [], dimension.size
+    for runs in dict.fromkeys([1 if size % count else size // count, 1]):
+        loop = Loop(finder.graph.ops.index(seed), dimension.factor, runs, count, 0)
+        if part := finder.part(loop):
+            if not part.couplings:
+                return loop, part
+            found.append((loop, part))
+    return max(found, key=lambda pair: len(pair[1].inside), default=None)
 
 
 def _described(op: Op) -> str:
@@ -100,13 +114,12 @@ def _weight(finder: Finder, op: Op) -> float:
     return op.trips * (flops + sum(value.size for value in op.outputs))
 
 
-def _dimensions(finder: Finder, op: Op) -> Iterator[tuple[str, tuple[int, int], int]]:
-    """Each factor's name, with one of its places and its size there."""
+def _dimensions(finder: Finder, op: Op) -> Iterator[_Dimension]:
     space = finder.axis(2).space(op)
     for name, factor in zip(space.names, space.factors):
         if factor.places:
-            tensor, dim, _ = min(factor.places, key=lambda x: op.tensors[x.tensor].shape[x.dim])
-            yield name, (tensor, dim), op.tensors[tensor].shape[dim]
+            size, dim, tensor = min((op.tensors[t].shape[d], d, t) for t, d, _ in factor.places)
+            yield _Dimension(name, tensor, dim, size)
 
 
 def loops_around(finder: Finder, wanted: Mapping[Op, int], shards: Shards) -> tuple[Loop, ...]:
@@ -133,7 +146,7 @@ def loops_around(finder: Finder, wanted: Mapping[Op, int], shards: Shards) -> tu
 
 
 def _options(finder: Finder, op: Op, number: int, wanted: int, shards: Shards) -> Iterator[Loop]:
-    for name, place, size in _dimensions(finder, op):
+    for name, *place, size in _dimensions(finder, op):
         devices = shards(op, *place)
         local = size // math.gcd(size, devices)
         if local == 1:

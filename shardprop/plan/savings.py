@@ -7,10 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from shardprop.cost.timeline import Span, Timeline
-from shardprop.ir.graph import Graph, Op
+from shardprop.ir.graph import Graph, Op, kin
 from shardprop.plan.data import Saving
 from shardprop.schedule.program import Compute
-from shardprop.search.known import kin
 
 
 def _kernels(timeline: Timeline, trips: int = 1) -> Iterator[tuple[Span, int]]:

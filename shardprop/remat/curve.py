@@ -23,7 +23,7 @@ from shardprop.remat.mincut import NO, YES, Network
 
 # A kept value is written and read again. One time in two, a copy goes in or out of its stack.
 _PASSES = 2.5
-_DEAREST = 1e-6  # seconds for a byte: a millisecond for each kilobyte
+_DEAREST = 1000  # times the price at which it would pay to recompute everything, and keep nothing
 _LEAST_TRIPS = 2  # XLA inlines a shorter loop, and then merges its work with the original
 
 _Ops = frozenset[int]  # places in a gap's operations
@@ -84,10 +84,15 @@ class Curve:
     def fastest(self) -> Choice:
         return self._choice(self._solved(0.0))
 
+    @cached_property
+    def _leanest(self) -> Sequence[_Ops]:
+        everything = self._choice([frozenset(range(len(gap.ops))) for gap in self.gaps])
+        return self._solved(_DEAREST * everything.seconds / max(self.plain.kept, 1))
+
     @property
     def price(self) -> float:
         """The seconds for each byte that is saved, from the fastest choice to a lean one."""
-        high, low = self.fastest, self._choice(self._solved(_DEAREST))
+        high, low = self.fastest, self._choice(self._leanest)
         return (low.seconds - high.seconds) / max(high.kept - low.kept, 1)
 
     def priced(self, steps: Sequence[Recompute]) -> Choice:
@@ -98,7 +103,7 @@ class Curve:
     def within(self, kept: float, least_gain: float) -> Choice:
         """The fastest that keeps no more, or else the leanest. A scan is cut in two only to gain
         so many seconds."""
-        rich, lean = self._solved(0.0), self._solved(_DEAREST)
+        rich, lean = self._solved(0.0), self._leanest
         high, low = self.fastest, self._choice(lean)
         if high.kept <= kept:
             return high

@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from shardprop.ir.graph import Graph, Op
+from shardprop.ir.graph import Graph, Op, kin
 from shardprop.sharding.layout import axes_of
 from shardprop.strategies.propagate import Allowed, propagate
 from shardprop.strategies.strategy import Claim, Strategy, in_order
 from shardprop.strategies.table import StrategyTable
-
-
-def kin(op: Op) -> object:
-    """The same for an operation, its twins and its pieces, which all share its very origin."""
-    return id(op.origin), op.name, *(len(value.shape) for value in op.tensors)
 
 
 class Known:
