@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from rich.markdown import Markdown
 
 import shardprop as sp
-from benchmarks import gloo, h100, interfaces, meshes, planning, steps
+from benchmarks import fitting, gloo, h100, interfaces, meshes, planning, steps
 from benchmarks.measure import Table
 
 SECTIONS = {
@@ -23,6 +23,7 @@ SECTIONS = {
     "gloo": gloo.across_processes,
     "predictions": steps.predictions,
     "uneven": steps.uneven,
+    "fitting": fitting.on_cpus,
     "first": planning.first_results,
     "planning": planning.large_models,
     "meshes": meshes.flat_meshes,
@@ -30,8 +31,9 @@ SECTIONS = {
     "reshard": interfaces.reshards,
     "tools": interfaces.tools,
     "h100": h100.clusters,
+    "plain": fitting.on_h100s,
 }
-ONLY = flags.DEFINE_list("only", list(SECTIONS)[:-1], f"Sections, out of {', '.join(SECTIONS)}.")
+ONLY = flags.DEFINE_list("only", list(SECTIONS)[:-2], f"Sections, out of {', '.join(SECTIONS)}.")
 OUT = flags.DEFINE_string("out", "build/bench", "The folder for results.md and results.png.")
 flags.register_validator(
     "only", lambda names: set(names) <= set(SECTIONS), f"choose from {list(SECTIONS)}"

@@ -44,6 +44,11 @@ needs_cuda = pytest.mark.skipif(
 )
 
 
+# Set for a second run, on another version of JAX.
+BRIEF = bool(os.environ.get("SHARDPROP_TEST_BRIEF"))
+not_when_brief = pytest.mark.skipif(BRIEF, reason="it is slow, and tests nothing particular to JAX")
+
+
 def draw(*shape, dtype="float32", seed=0, low=-4, high=5):
     """Seeded values: normal floats, or integers in a range."""
     rng = np.random.default_rng([seed, zlib.crc32(repr(shape).encode())])

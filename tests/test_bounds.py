@@ -12,7 +12,7 @@ from jax import P
 import shardprop as sp
 from shardprop.search import descent, programme, refine
 from shardprop.testing import assert_matches
-from tests.helpers import SHARDS_EAGERLY, draw, searches, solved, struct
+from tests.helpers import SHARDS_EAGERLY, draw, not_when_brief, searches, solved, struct
 from tests.test_accepts import cluster
 
 
@@ -119,6 +119,7 @@ def test_it_is_right_in_every_layout(sizes, cpu_mesh):
     assert sp.testing.check_rule(jnp.concatenate, parts, mesh=cpu_mesh(x=4)) > 3
 
 
+@not_when_brief
 def test_where_the_links_cannot_keep_up_little_is_taken_to_be_hidden():
     """Densely connected layers leave no budget to correct a wrong price."""
     fn, args, options = HARD["dense connections"]

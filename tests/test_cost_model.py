@@ -16,7 +16,7 @@ from shardprop.cost.traffic import Traffic
 from shardprop.hardware import backend
 from shardprop.schedule.program import Compute
 from shardprop.search import fit
-from tests.helpers import searches, solved, struct
+from tests.helpers import not_when_brief, searches, solved, struct
 
 MESH = AbstractMesh((8,), ("x",))
 SMALL = [name for suite in steps.SUITES for name in steps.names(suite)]
@@ -63,6 +63,7 @@ def test_the_solvers_objective_is_close_to_evaluate(
     assert_objective_is_close(search_for(CASES[name](), hardware), 0.12)
 
 
+@not_when_brief
 def test_it_is_closer_at_real_size(blind_to_fusion, without_overlap):
     assert_objective_is_close(search_for(scale.llama_8b_on_64(), "h100"), 0.02)
 

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, not_when_brief, python
 
 SCRIPT = "examples/train_multihost.py"
 
@@ -31,6 +31,7 @@ def test_four_processes_have_the_losses_of_one_device(one_device):
     )
 
 
+@not_when_brief
 def test_a_killed_worker_ends_the_run_and_a_restart_resumes(one_device, tmp_path):
     options = ["--local-processes=2", "--local-devices=2", f"--checkpoints={tmp_path}", "--every=4"]
     command, env = (

@@ -17,7 +17,7 @@ from benchmarks.workloads import models
 from shardprop import planner
 from shardprop.search import descent, eliminate, formulate
 from shardprop.search.candidates import Neighbourhood
-from tests.helpers import kinds, python, searches, struct
+from tests.helpers import kinds, not_when_brief, python, searches, struct
 
 
 def integer_optimum(tables, scopes):
@@ -218,6 +218,7 @@ def test_spare_memory_is_spent_only_under_an_explicit_limit(scan):
     assert rich.peak_bytes > lean.peak_bytes + 2**28
 
 
+@not_when_brief
 def test_grouping_layers_loses_nothing():
     plans = []
     for threshold in 0, 10**9:

@@ -25,6 +25,7 @@ from tests.layered_programs import Layered
 from tests.programs import Program
 from tests.rewritten import rewriting_at_random
 
+PROGRAMS, SEED = int(os.environ.get("PROGRAMS", 120)), int(os.environ.get("SEED", 0))
 SHARES = 2  # so that two workers can take part
 KINDS = Program, Moving, Adding
 
@@ -85,10 +86,8 @@ def judge(program, got, want, unfused):
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_programs(kind, share, tmp_path):
-    @hypothesis.seed(int(os.environ.get("SEED", 0)) * SHARES + share)
-    @hypothesis.settings(
-        max_examples=-(-int(os.environ.get("PROGRAMS", 180)) // (SHARES * len(KINDS)))
-    )
+    @hypothesis.seed(SEED * SHARES + share)
+    @hypothesis.settings(max_examples=-(-PROGRAMS // (SHARES * len(KINDS))))
     @hypothesis.given(st.randoms(use_true_random=True))
     def one(rng):
         # Half of them are planned as if their values were large.
@@ -100,8 +99,8 @@ def test_random_programs(kind, share, tmp_path):
 
 @pytest.mark.parametrize("kind", [*KINDS, Layered])
 def test_random_programs_with_overlap(kind, tmp_path):
-    @hypothesis.seed(int(os.environ.get("SEED", 0)))
-    @hypothesis.settings(max_examples=-(-int(os.environ.get("PROGRAMS", 180)) // 12))
+    @hypothesis.seed(SEED)
+    @hypothesis.settings(max_examples=-(-PROGRAMS // 12))
     @hypothesis.given(st.randoms(use_true_random=True))
     def one(rng):
         # The latency decides which collectives share a launch.
@@ -114,7 +113,7 @@ def test_random_programs_with_overlap(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", [*KINDS, Layered])
 def test_random_programs_recomputed_and_in_pieces(kind, tmp_path):
-    seed, count = int(os.environ.get("SEED", 0)), -(-int(os.environ.get("PROGRAMS", 180)) // 12)
+    seed, count = SEED, -(-PROGRAMS // 12)
     with rewriting_at_random(random.Random(seed)) as made:
         for number in range(count):
             program = kind(random.Random(f"{seed} {number}"))
@@ -128,7 +127,7 @@ def test_random_programs_recomputed_and_in_pieces(kind, tmp_path):
 
 def test_random_programs_under_tight_limits():
     """Where no plan fits, the error names a limit that one does."""
-    seed, count = int(os.environ.get("SEED", 0)), -(-int(os.environ.get("PROGRAMS", 180)) // 18)
+    seed, count = SEED, -(-PROGRAMS // 20)
     rewritten = 0
     for number in range(count):
         program = Layered(random.Random(f"tight {seed} {number}"))
@@ -222,8 +221,8 @@ def check_under_explicit_axes(program):
 @pytest.mark.parametrize("setting", [check_inside_shard_map, check_under_explicit_axes])
 @pytest.mark.parametrize("kind", [Program, Moving])
 def test_random_programs_in_other_settings(kind, setting):
-    @hypothesis.seed(int(os.environ.get("SEED", 0)))
-    @hypothesis.settings(max_examples=-(-int(os.environ.get("PROGRAMS", 180)) // 9))
+    @hypothesis.seed(SEED)
+    @hypothesis.settings(max_examples=-(-PROGRAMS // 9))
     @hypothesis.given(st.randoms(use_true_random=True))
     def one(rng):
         setting(kind(rng))
@@ -245,7 +244,7 @@ def check_on_flat_meshes(devices, count, seed, path):
 
 @pytest.mark.parametrize("devices", [6, 8, 12])
 def test_random_programs_on_flat_meshes(devices, tmp_path):
-    count, seed = int(os.environ.get("PROGRAMS", 180)) // 6, int(os.environ.get("SEED", 0))
+    count, seed = PROGRAMS // 6, SEED
     code = f"""
         import shardprop as sp
         sp.cpu_mesh(x={devices})

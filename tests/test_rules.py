@@ -19,7 +19,7 @@ from shardprop.rules.unsupported import UNSUPPORTED
 from shardprop.sharding.layout import Sizes
 from shardprop.strategies.strategy import Claim
 from shardprop.strategies.table import strategy_table
-from tests.helpers import draw, python
+from tests.helpers import BRIEF, draw, python
 
 X, V, CUBE = draw(6, 8), draw(7), draw(4, 6, 5)
 INTS, BOOLS, UNIT = draw(7, dtype="int32"), draw(7, dtype="bool"), np.abs(np.tanh(V)) * 0.9 + 0.05
@@ -353,7 +353,7 @@ def graph_of(fn, args, mesh):
 def test_rule(name, cpu_mesh):
     fn, *args = CASES[name]
     many = name in ("unary", "above one", "binary", "cumulative", "gamma")
-    mesh = cpu_mesh(x=4) if many else cpu_mesh(x=2, y=2)
+    mesh = cpu_mesh(x=4) if many else cpu_mesh(x=2) if BRIEF else cpu_mesh(x=2, y=2)
     graph = graph_of(fn, args, mesh)
     nodes = [op for op in graph.nodes if op.name != "port"]
     table = strategy_table(graph, Sizes(mesh.shape), CPU)

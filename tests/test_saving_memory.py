@@ -13,10 +13,10 @@ from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType
 
 import shardprop as sp
+from benchmarks.workloads import hungry
 from shardprop.report.audit import peak_bytes
 from shardprop.testing import assert_matches
-from tests import hungry
-from tests.helpers import SLOW_GPU, collectives_in_loops, draw, struct
+from tests.helpers import SLOW_GPU, collectives_in_loops, draw, not_when_brief, struct
 
 AS_WRITTEN = {"remat": False, "microbatches": 1}
 MESH = sp.cpu_mesh(x=8)
@@ -139,6 +139,7 @@ def test_cheap_values_are_recomputed_with_no_limit():
 
 
 @pytest.mark.parametrize("scanned", [True, False])
+@not_when_brief
 def test_more_memory_never_makes_a_step_slower(scanned):
     def loss(ws, h):
         def layer(h, w):

@@ -8,9 +8,10 @@ import pytest
 
 from shardprop.selfcheck import __main__ as selfcheck
 from shardprop.selfcheck import checks, programs
-from tests.helpers import python
+from tests.helpers import not_when_brief, python
 
 
+@not_when_brief
 def test_it_passes_on_two_processes():
     code = """
         import runpy

@@ -7,6 +7,7 @@ import shardprop as sp
 from benchmarks import steps
 from benchmarks.measure import traffic
 from benchmarks.workloads.case import CASES
+from tests.helpers import BRIEF
 
 
 @pytest.mark.parametrize("name", [name for suite in steps.SUITES for name in steps.names(suite)])
@@ -21,6 +22,8 @@ def test_workload(name):
     assert not plan.unruled
     assert plan.wire_bytes == pytest.approx(ours.wire_bytes, rel=0.05, abs=4096)
 
+    if BRIEF:
+        return
     peers = [(1.25, jax.jit(case.by_hand(mesh), **options))] if case.by_hand else []
     if name not in steps.JIT_CANNOT_COMPILE:
         peers.append((1.1, jax.jit(case.fn, **options)))

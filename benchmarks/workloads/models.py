@@ -329,6 +329,7 @@ def llama(
     mesh: dict[str, int],
     scan: bool = True,
     dtype: DTypeLike = jnp.float32,
+    checkpoint: bool = True,
 ) -> Case:
     """A train step with FSDP over "data" and, if the mesh has it, tensor parallelism over "model".
 
@@ -337,7 +338,7 @@ def llama(
     head_dim = width // heads
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-4, b2=0.95, weight_decay=0.1))
 
-    @jax.checkpoint
+    @(jax.checkpoint if checkpoint else lambda fn: fn)
     def block(x: Array, p: Tree) -> tuple[Array, None]:
         p, positions = jax.tree.map(lambda w: w.astype(dtype), p), jnp.arange(seq)[None]
         return llama_mix(p, x, *llama_qkv(p, x, positions, head_dim), positions), None

@@ -125,23 +125,23 @@ def _dimensions(finder: Finder, op: Op) -> Iterator[_Dimension]:
 def loops_around(finder: Finder, wanted: Mapping[Op, int], shards: Shards) -> tuple[Loop, ...]:
     """Loops that do not overlap, to make these operations' results so many times smaller."""
     numbers = {op: number for number, op in enumerate(finder.graph.ops)}
-    loops, taken = [], set[Op]()
+    loops, taken, hopeless = [], set[Op](), set[Op]()
     for op in sorted(wanted, key=lambda op: (-wanted[op], -op.outputs[0].size)):
-        if op in taken:
+        if op in taken or op in hopeless:
             continue
-        found: list[tuple[int, int, int, Loop, set[Op]]] = []
-        for loop in _options(finder, op, numbers[op], wanted[op], shards):
-            part = finder.part(loop)
-            if (
-                part
-                and _shrinks(part, op.outputs[0])
-                and taken.isdisjoint(span := _span(finder, part))
-            ):
-                found.append((-min(loop.count, wanted[op]), _traffic(part), len(found), loop, span))
-        if found:
-            *_, loop, span = min(found)
-            loops.append(loop)
-            taken |= span
+        options = [*_options(finder, op, numbers[op], wanted[op], shards)]
+        parts = {loop: part for loop in options if (part := finder.part(loop))}
+        useful = [
+            loop
+            for loop, part in parts.items()
+            if _shrinks(part, op.outputs[0]) and taken.isdisjoint(_span(finder, part))
+        ]
+        if useful:
+            loops.append(min(useful, key=lambda x: (-min(x.count, wanted[op]), _traffic(parts[x]))))
+            taken |= _span(finder, parts[loops[-1]])
+        else:  # its neighbours of the same size would only find the same parts
+            near = (each for part in parts.values() for each in part.ops)
+            hopeless.update(x for x in near if x.outputs[0].size == op.outputs[0].size)
     return tuple(loops)
 
 

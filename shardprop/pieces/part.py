@@ -15,6 +15,8 @@ from shardprop.sharding.layout import Layout
 from shardprop.strategies.strategy import Strategy
 from shardprop.sums.count import Count, Sum
 
+_FARTHEST = 500  # operations from its seed, of a loop round large values: a bound on planning time
+
 
 class Loop(NamedTuple):
     """A loop over pieces, by the operation from which it is found. Plan files hold these.
@@ -93,7 +95,6 @@ class Finder:
             for place, op in enumerate(block.ops)
             for each in op.ports or [op]
         }
-        self._around = {block: op for op in graph.body.regions() for block in op.blocks}
 
     def place(self, op: Op) -> int:
         """Of an operation or a region in its block."""
@@ -129,9 +130,13 @@ class Finder:
     def _near(self, seed: Op, strategy: Strategy, axis: Axis, reach: int) -> Part:
         """The loop holds the large values around the seed, and all that lies between them."""
         least, chosen = seed.outputs[0].size / reach, {seed: strategy}
-        axis.spread(
-            self.graph, chosen, [seed], lambda use: not use.op.role and use.value.size > least
-        )
+
+        def is_large_and_near(use: Use) -> bool:
+            if use.op.role or use.value.size <= least:
+                return False
+            return abs(self.place(use.op) - self.place(seed)) <= _FARTHEST
+
+        axis.spread(self.graph, chosen, [seed], is_large_and_near)
         core, (block, _) = set(chosen), self.places[seed]
         places = [self.place(op) for op in core]
         span = block.ops[min(places) : max(places) + 1]
@@ -177,13 +182,13 @@ class Finder:
         linear operations that read it, as a layer's gradient does into its stack. Returns those
         through which it may not pass after all."""
         chosen, nested = part.chosen, {each for op in span if op.ports for each in op.walk()}
+        feeds = {use for op in span for use in op.feeds}
         pending = [op for op, strategy in chosen.items() if strategy.summing and op in nested]
         for op in pending:  # it grows
             for value in op.outputs:
                 layout = part.layout(value.producer, value)
                 for use in self.graph.uses.get(value, ()) if layout.partial else ():
-                    is_inner = use.op in nested and self.places[use.op][0] is not part.block
-                    if use.op in chosen or not (is_inner or use.op in self._ports_around(op)):
+                    if use.op in chosen or use.op not in nested or use in feeds:
                         continue
                     if found := part.axis.matching(use, layout):
                         chosen[use.op] = found
@@ -194,10 +199,6 @@ class Finder:
         count = Count(self.graph, factors, self.backend, final=False).run()
         part.sums = count.sums
         return {op for op in factors if not count.safe.get(op)}
-
-    def _ports_around(self, op: Op) -> Sequence[Op]:
-        """Of the region whose block has this operation, or whose port it is."""
-        return (self.graph.regions.get(op) or self._around[self.places[op][0]]).ports
 
     def _take_producers(self, part: Part, is_wanted: Callable[[Strategy], bool]) -> None:
         """Add the operations whose results only the loop reads, and only in pieces."""

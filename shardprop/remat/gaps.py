@@ -119,6 +119,8 @@ def _gap_after(
     if not read or forward.params["length"] < 2:
         return None
     ((backward, _),) = read.most_common(1)
+    if not (_has_plain_stacks(forward) and _has_plain_stacks(backward)):
+        return None
     wanted = [layer for stack, layer in stacks.items() if reader_of.get(stack) is backward]
     free = {layer for stack, layer in stacks.items() if reader_of.get(stack) is not backward}
     for each in ports_of(forward, Role.CONSTANT) + ports_of(forward, Role.SCANNED):
@@ -127,6 +129,12 @@ def _gap_after(
             free.update(each.outputs)
     ops = [op for op in forward.blocks[0].ops if _can_repeat(op)]
     return ScanGap(block, ops, wanted, free, forward, backward)
+
+
+def _has_plain_stacks(scan: Op) -> bool:
+    """Whether they can be sliced and joined, in the device's own memory."""
+    ports = ports_of(scan, Role.SCANNED) + ports_of(scan, Role.STACKED)
+    return all(x.size and x.itemsize and not x.offloaded for each in ports for x in each.tensors)
 
 
 def _block_gaps(block: Block, paired: Set[Op]) -> Iterator[BlockGap]:

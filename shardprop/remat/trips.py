@@ -45,8 +45,7 @@ def in_two(block: Block, scans: Sequence[Op], layers: int) -> list[list[Op]]:
         builder.block.ops += [first, second]
         for stack in (each.outputs[0] for each in ports_of(scan, Role.STACKED)):
             whole = [(part, 0, part.shape[0]) for part in parts_of[stack]]
-            joined = join(builder, 0, [whole])[0] if stack.size else builder.empty(stack.aval)
-            define(builder, stack, joined)
+            define(builder, stack, join(builder, 0, [whole])[0])
         _replace(block, scan, builder)
         found.append(parts)
     return found

@@ -319,9 +319,9 @@ class Search:
     def judge(self, state: State, prices: MemoryPrices) -> Proposal:
         """Make the decisions that follow from the solver's, and evaluate them."""
         graph, solved = self.graph, Decisions(self.problem.strategies(state))
-        repeated = repeated_reshards(
-            prices.and_throughout(self.price, graph), graph, solved, self.resharder
-        )
+        shares = dict.fromkeys(self._hidden, self.problem.hidden_share) if self.price else {}
+        held = prices.and_throughout(self.price, graph)
+        repeated = repeated_reshards(held, graph, solved, self.resharder, shares)
         unroll = unrolled_scans(graph, solved)
         decisions = Decisions(solved.strategies, repeated, unroll, self.prefetch)
         penalty = partial(penalty_seconds, graph, self._penalty)

@@ -11,6 +11,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -80,9 +81,14 @@ def raised(
 
 
 def repeated_reshards(
-    prices: MemoryPrices, graph: Graph, decisions: Decisions, resharder: Resharder
+    prices: MemoryPrices,
+    graph: Graph,
+    decisions: Decisions,
+    resharder: Resharder,
+    shares: Mapping[Use, float],
 ) -> frozenset[Use]:
-    """The operands that cost less to reshard again than to hold since their last reader."""
+    """The operands that cost less to reshard again than to hold since their last reader. Those that
+    would be hidden cost only their `shares`."""
     if not prices.at_nodes:
         return frozenset()
     priced = sorted(prices.at_nodes)
@@ -106,7 +112,7 @@ def repeated_reshards(
                 again = resharder.seconds(
                     value.shape, value.itemsize, decisions.layout(kept), layout
                 )
-                if holding > again * value.trips:
+                if holding > again * value.trips * shares.get(use, 1):
                     repeated.append(use)
     return frozenset(repeated)
 
