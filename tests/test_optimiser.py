@@ -249,6 +249,7 @@ def test_best_mesh_ranks_shapes():
     times = [plan.seconds for _, plan in ranked]
     assert times == sorted(times) and times[0] < times[-1]
     assert all(plan.mesh == sizes for sizes, plan in ranked)
+    options |= {"remat": False, "microbatches": 1}
     assert (
         len(sp.best_mesh(mlp_gradient, *shapes, devices=16, memory_limit="700MiB", **options)) < 5
     )

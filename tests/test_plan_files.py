@@ -73,7 +73,7 @@ def test_repeated_moves_are_replayed(tmp_path):
 
     gradient = jax.grad(loss)
     args = [jnp.ones((256, 256)) / 256] * 8, jnp.ones((2048, 256))
-    options = {"mesh": sp.cpu_mesh(x=8), "in_shardings": P("x")}
+    options = {"mesh": sp.cpu_mesh(x=8), "in_shardings": P("x"), "remat": False, "microbatches": 1}
     lean = sp.jit(gradient, **options, memory_limit="4.4MiB")
     assert any(op.repeated for op in lean.plan(*args).details.operations)
     lean.plan(*args).save(tmp_path / "plan.json")

@@ -83,8 +83,7 @@ class Trials:
         graph = recomputing(self.graph, self.gaps, steps)
         batch: tuple[Loop, ...] = ()
         if cuts.microbatches > 1 and self._batch:
-            is_forced = self.allowed.microbatches is not None
-            batch = self._batch.loops(self._finder(graph), cuts.microbatches, is_forced)
+            batch = self._batch.loops(self._finder(graph), cuts.microbatches, is_forced=False)
             graph = in_pieces(graph, batch, backend)
         wanted = self._too_large(graph, cuts.largest) if cuts.largest < math.inf else {}
         parts = loops_around(self._finder(graph), wanted, self._known.shards) if wanted else ()

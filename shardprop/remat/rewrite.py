@@ -132,11 +132,16 @@ def _into_body(forward: Op, backward: Op, places: Sequence[int]) -> None:
 def _after_turn(block: Block, turn: int, segments: Sequence[Sequence[Op]]) -> None:
     late, builder = block.ops[turn + 1 :], new_builder()
     latest: dict[Value, Value] = {}  # each value that has passed a barrier
-    depths, ready = _depths(block), dict[Value, int]()  # those of the late values so far
     twins_of: dict[Value, _Twins] = {}
     for ops in segments:
         twins = _Twins(ops, lambda value: latest.get(value, value))
         twins_of |= dict.fromkeys(twins.makers, twins)
+    # A weight's gradient is no anchor: nothing waits for it, and it is a sum over the batch.
+    awaited, depths = set[Value](), _depths(block)
+    for op in reversed(late):
+        if not (awaited.isdisjoint(op.outputs) and twins_of.keys().isdisjoint(op.inputs)):
+            awaited.update(op.inputs)
+    ready: dict[Value, int] = {}  # the depths of those so far
     for place, op in enumerate(late):
         operands = list(op.inputs)
         for twins in dict.fromkeys(twins_of[x] for x in operands if x in twins_of):
@@ -155,7 +160,7 @@ def _after_turn(block: Block, turn: int, segments: Sequence[Sequence[Op]]) -> No
         names |= {x: latest[x] for x in operands if x in latest and _shares_with_twins(op, x)}
         rename_operands(op, names)
         builder.block.ops.append(op)
-        ready |= {value: depths[value] for value in op.outputs}
+        ready |= {value: depths[value] for value in op.outputs if value in awaited}
     block.ops[turn + 1 :] = builder.block.ops
 
 

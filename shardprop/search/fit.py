@@ -53,7 +53,6 @@ _LEAST_GAIN = 0.002
 # Between two prices for hidden collectives, twice the peak must gain 2 ** _THRIFT, or 1.4%. That is
 # about how well the timeline knows what is hidden.
 _THRIFT = 0.02
-_NEAR = 0.1  # of the step: about the most that chunks gain, in `benchmarks/`
 _INTERIOR_GAIN = 0.1  # what a stencil's edges cost in kernels of their own is only a guess
 
 
@@ -227,19 +226,12 @@ class Search:
                 self.problem.charge(memory_penalty(self.graph, cluster, False, best.price))
                 latest = self._refined(best)
                 self.charge(FREE)
-            if self._beats(latest, best):
+                if latest.score > (1 - _LEAST_GAIN) * best.score:
+                    break
+            if latest.score * latest.peak**_THRIFT <= best.score * best.peak**_THRIFT:
                 best, chosen = latest, share
         self.problem.hidden_share = chosen
         return best
-
-    def _beats(self, new: Proposal, old: Proposal) -> bool:
-        """One that sends less has more collectives beside its products, and may win once those run
-        in chunks."""
-        ratio = new.score / old.score * (new.peak / max(old.peak, 1)) ** _THRIFT
-        if 1 < ratio < 1 + _NEAR and hiding.shows(self._hidden, old.evaluation.timeline):
-            for each, power in (new.evaluation, 1), (old.evaluation, -1):
-                ratio *= (self._with_remedies(each, math.inf).seconds / each.seconds) ** power
-        return ratio <= 1
 
     def _refined(self, start: Proposal) -> Proposal:
         state = self.descent.refine([start.state, self.problem.propagated], passes=2)
