@@ -21,7 +21,8 @@ from shardprop.remat.curve import Choice
 
 LEAST_GAIN = 0.004  # of the step: for less, a graph stays as simple as it is
 _LARGE = 1 / 16  # of the limit: a value that takes more may be cut. Each further try is a quarter.
-_MOST_TRIALS = 12  # a bound on planning time
+_MOST_TRIALS = 14  # a bound on planning time
+_LAST_STEPS = 5  # of those, kept for bringing the best one to the limit
 _AIM = 0.995  # of the limit, so that a step which falls a little short still fits
 
 
@@ -46,27 +47,35 @@ class Approach:
         self._points = [self._start]
         # Recomputed values take memory too. This is the choice past which the peak only rose.
         self._floor: Choice | None = None
+        self._may_group = False  # it costs a whole forward scan, so it comes last
 
     def best(self) -> Trial:
         """The fastest that fits, or else the leanest."""
         best = self._step(self._start)
         tried = {best.cuts}
-        for _ in range(_MOST_TRIALS - 1):
-            if cuts := next((each for each in self._finer(best) if each not in tried), None):
-                tried.add(cuts)
-                point = self._point(cuts, self._at_limit(best, cuts))
-                best = point if self._is_better(point, best) else best
-            elif self._has_arrived(best):
+        while len(self._points) <= _MOST_TRIALS:
+            finer = [each for each in self._finer(best) if each not in tried]
+            if finer and len(self._points) <= _MOST_TRIALS - _LAST_STEPS:
+                tried.update(finer)
+                for point in [self._point(cuts, self._at_limit(best, cuts)) for cuts in finer]:
+                    best = point if self._is_better(point, best) else best
+            elif not self._has_arrived(best):
+                best = self._step(best)
+            elif self._may_group or self._fits:
                 break
             else:
-                best = self._step(best)
-        if self._floor and all(point.trial.peak > self.limit for point in self._points):
+                self._may_group = True
+        if self._floor and not self._fits:
             # What one loop hands to the next is whole, unless the second recomputes it.
             finest = min(tried, key=lambda cuts: (cuts.largest, -cuts.microbatches))
-            self._point(finest, self.curve.within(0, 0))
+            self._point(finest, self.curve.within(0, 0, may_group=False))
         return min(
             (point.trial for point in self._points), key=lambda trial: trial.rank(self.limit)
         )
+
+    @property
+    def _fits(self) -> bool:
+        return any(point.trial.peak <= self.limit for point in self._points)
 
     def _point(self, cuts: Cuts, choice: Choice) -> _Point:
         self._points.append(_Point(cuts, choice, self.trials.of(choice.steps, cuts)))
@@ -87,12 +96,14 @@ class Approach:
             return self._start.choice
         if self._floor and room < self._floor.kept:
             return self._floor
-        return self.curve.within(room, LEAST_GAIN * point.trial.seconds)
+        return self.curve.within(room, LEAST_GAIN * point.trial.seconds, self._may_group)
 
     def _has_arrived(self, point: _Point) -> bool:
         choice = self._at_limit(point, point.cuts)
         if any((each.cuts, each.choice) == (point.cuts, choice) for each in self._points):
             return True
+        if choice is self._start.choice:  # there is room to add nothing, which is simpler too
+            return False
         gain = point.choice.seconds - choice.seconds
         return point.trial.peak <= self.limit and gain < LEAST_GAIN * point.trial.seconds
 

@@ -26,6 +26,7 @@ from shardprop.search.refine import Found
 # the scans keep, need then not be stored. A guess: less is not worth the time to plan it.
 _LEAST_BYTES = 1 << 22
 _LEAST_SHARE = 0.1
+_DEAR = 0.05  # of the step: rewrites that cost less are not worth another search. A guess.
 
 
 @dataclass(repr=False)
@@ -55,7 +56,8 @@ class Economy:
         best = Approach(self._trials, limit).best()
         if best.peak > limit and best.rewrites != rewrites:  # what is left to save is in layouts
             best = Trial(best.rewrites, *self.layouts(best.search, limit))
-        if best.peak > limit and not found:
+        is_dear = best.seconds > (1 + _DEAR) * roomy.seconds and self._trials.first.peak < 2 * limit
+        if not found and (is_dear or best.peak > limit):  # layouts alone may still do better
             found.append(Trial(rewrites, *self.layouts(search, limit)))
         return min([*found, best], key=lambda trial: trial.rank(limit))
 

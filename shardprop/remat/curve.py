@@ -100,7 +100,7 @@ class Curve:
         ops = {step.gap: frozenset(step.ops) for step in steps}
         return self._choice([ops.get(index, frozenset()) for index in range(len(self.gaps))])
 
-    def within(self, kept: float, least_gain: float) -> Choice:
+    def within(self, kept: float, least_gain: float, may_group: bool) -> Choice:
         """The fastest that keeps no more, or else the leanest. A scan is cut in two only to gain
         so many seconds."""
         rich, lean = self._solved(0.0), self._leanest
@@ -108,7 +108,7 @@ class Curve:
         if high.kept <= kept:
             return high
         if low.kept > kept:
-            return self._in_groups(rich, lean, kept)
+            return self._in_groups(rich, lean, kept) if may_group else low
         while True:  # at the price at which two choices tie, any better one lies between them
             found = self._solved(max(low.seconds - high.seconds, 0) / (high.kept - low.kept))
             middle = self._choice(found)
