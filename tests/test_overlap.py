@@ -294,3 +294,31 @@ def test_the_product_that_a_gather_is_tied_to_is_read_after_their_barrier():
     ]
     held = [any(each) for each in tied if each]
     assert len(held) > 5 and held.count(False) <= 1  # a collective may itself need the readers
+
+
+def layers_on_32_gpus(beside=lambda h: None):
+    """The backward pass of each can do nothing until it has gathered its gradient."""
+
+    def loss(ws, h):
+        def layer(h, w):
+            wide = jnp.tanh(lax.with_sharding_constraint(h @ w[0], P("data", None, "model")))
+            return lax.with_sharding_constraint(wide @ w[1].T, P("data", "model")), beside(h)
+
+        h, others = lax.scan(layer, h, ws)
+        return h.astype("float32").sum(), others
+
+    mesh = jax.sharding.AbstractMesh((4, 8), ("model", "data"), (jax.sharding.AxisType.Auto,) * 2)
+    pins = P(None, "data", "model"), P("data", "model")
+    ws, h = struct(16, 4096, 32768, dtype="bfloat16"), struct(8, 8192, 4096, dtype="bfloat16")
+    options = {"in_shardings": pins, "out_shardings": (pins[0], None), "hardware": "h100"}
+    return sp.jit(jax.grad(loss, has_aux=True), mesh=mesh, **options).plan([ws, ws], h)
+
+
+def test_a_gather_that_the_first_kernel_waits_for_goes_before_the_prefetches():
+    of_weights = [c for c in layers_on_32_gpus().collectives if c.axes == ("data",)]
+    exposed = sum(c.exposed * c.trips for c in of_weights)
+    assert exposed < 0.2 * sum(c.seconds * c.trips for c in of_weights)
+
+
+def test_an_empty_stack_does_not_keep_a_scan_from_being_rotated():
+    assert layers_on_32_gpus(lambda h: h[:0]).seconds == layers_on_32_gpus().seconds

@@ -429,3 +429,10 @@ def test_every_rule_is_validated():
     elsewhere = {maker for maker in built_in if maker.__module__.endswith(".collectives")}
     unseen = {maker.__name__ for maker in built_in - seen - elsewhere} - newer
     assert unseen == {"_shard_map", "_custom_partitioning", "_cudnn_attention"}
+
+
+def test_convolutions_for_cpus_have_their_features_last():
+    """Inside a loop, XLA runs any other order several times slower."""
+    gradient = jax.grad(lambda w, x: lax.conv(x, w, (1, 1), "SAME").sum())
+    lowered = sp.jit(gradient, mesh=sp.cpu_mesh(x=2)).lower(draw(4, 3, 3, 3), draw(8, 3, 6, 6))
+    assert "[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]" in lowered.as_text()

@@ -111,13 +111,10 @@ class Approach:
         """The bytes over the limit and the seconds, once it has been brought there."""
         there = point._replace(choice=self._at_limit(point, point.cuts))
         excess = max(point.trial.peak + there.kept - point.kept - self.limit, 0)
-        return excess, point.trial.seconds + min(
-            there.choice.seconds, self._dearest(point)
-        ) - point.choice.seconds
-
-    def _dearest(self, point: _Point) -> float:
-        """One that fits need not change."""
-        return point.choice.seconds if point.trial.peak <= self.limit else float("inf")
+        more = there.choice.seconds - point.choice.seconds
+        if point.trial.peak <= self.limit:  # it need not change
+            more = min(more, 0)
+        return excess, point.trial.seconds + more
 
     def _is_better(self, point: _Point, other: _Point) -> bool:
         (excess, seconds), (old_excess, old_seconds) = self._expected(point), self._expected(other)

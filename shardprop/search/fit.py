@@ -133,7 +133,10 @@ class Search:
     def from_known(self) -> Proposal:
         """A quick plan: the known strategies, after one pass over them."""
         self.charge(FREE)
-        best = self.judge(self.descent.mend(self.problem.propagated), FREE)
+        state = self.descent.mend(self.problem.propagated)
+        if self.problem.cost(state) == math.inf:  # it puts a sum off, which is not safe here
+            state = self.descent.from_sketch(self.problem.unsharded)
+        best = self.judge(state, FREE)
         return replace(best, evaluation=self._with_remedies(best.evaluation, math.inf))
 
     @property
