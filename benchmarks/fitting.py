@@ -57,28 +57,27 @@ def _choices(plan: sp.Plan) -> dict[str, Any]:
 def on_h100s() -> Iterator[Table]:
     """Needs `jax[cuda13]`, but no GPU."""
     mesh = sp.offline_mesh("h100", data=8)
-    for scan in True, False:
-        sizes = {**scale.LLAMA_8B, "batch": 16, "seq": 4096, "mesh": {"data": 8}, "scan": scan}
-        textbook, plain = scale.llama(**sizes), scale.llama(**sizes, checkpoint=False)
-        by_hand = jax.jit(textbook.by_hand(mesh), **textbook.jit_options(mesh))
-        peer = sp.audit(by_hand.lower(*textbook.args).compile())
-        rows = []
-        for gib in 70, 48, 32, 24:
-            step = sp.jit(plain.fn, mesh=mesh, donate_argnums=0, memory_limit=f"{gib}GiB")
-            start = time.process_time()
-            step.plan(*plain.args)
-            planning = time.process_time() - start
-            ours = sp.audit(step.lower(*plain.args).compile())
-            figures = {
-                "case": f"{gib} GiB",
-                "textbook's step time": peer.seconds / ours.seconds,
-                "step ms": ours.seconds * 1e3,
-                "peak GiB": ours.peak_bytes / 2**30,
-                "planning s": planning,
-            }
-            rows.append(figures | _choices(step.plan(*plain.args)))
-        yield Table(
-            f"Plain Llama 8B on 8 H100s, {'scanned' if scan else 'unrolled'}, with simulated "
-            f"times, beside a checkpoint round each layer ({peer.peak_bytes / 2**30:.1f} GiB)",
-            rows,
-        )
+    sizes = {**scale.LLAMA_8B, "batch": 16, "seq": 4096, "mesh": {"data": 8}}
+    textbook, plain = scale.llama(**sizes), scale.llama(**sizes, checkpoint=False)
+    by_hand = jax.jit(textbook.by_hand(mesh), **textbook.jit_options(mesh))
+    peer = sp.audit(by_hand.lower(*textbook.args).compile())
+    rows = []
+    for gib in 70, 48, 32, 24:
+        step = sp.jit(plain.fn, mesh=mesh, donate_argnums=0, memory_limit=f"{gib}GiB")
+        start = time.process_time()
+        step.plan(*plain.args)
+        planning = time.process_time() - start
+        ours = sp.audit(step.lower(*plain.args).compile())
+        figures = {
+            "case": f"{gib} GiB",
+            "textbook's step time": peer.seconds / ours.seconds,
+            "step ms": ours.seconds * 1e3,
+            "peak GiB": ours.peak_bytes / 2**30,
+            "planning s": planning,
+        }
+        rows.append(figures | _choices(step.plan(*plain.args)))
+    yield Table(
+        "Plain Llama 8B on 8 H100s, with simulated times, beside a checkpoint round each layer "
+        f"({peer.peak_bytes / 2**30:.1f} GiB)",
+        rows,
+    )
