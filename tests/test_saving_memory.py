@@ -303,6 +303,15 @@ def test_kernels_constraints_and_checkpoints_run_in_microbatches():
     assert planned.plan(*args).microbatches == 4
 
 
+def test_a_shard_map_is_recomputed_but_never_cut():
+    def averaged(h):
+        mean = functools.partial(lax.pmean, axis_name="x")
+        return jax.shard_map(lambda h: h - mean(h), mesh=MESH, in_specs=P("x"), out_specs=P("x"))(h)
+
+    fn, args = layers(inside=averaged)
+    assert kinds_saved(checked(in_share(0.4, fn, args), fn, args)) == {"recomputed"}
+
+
 def test_under_an_outer_gradient_the_options_hold():
     def fn(w, x):
         return jnp.tanh(x @ w).sum()

@@ -106,8 +106,10 @@ class Finder:
     def part(self, loop: Loop) -> Part | None:
         """None if the loop's own operation cannot be cut so."""
         op, axis = self.graph.ops[loop.op], self.axis(loop.count)
+        if op in self.graph.barred:  # it is in the user's `shard_map`
+            return None
         strategy = axis.strategy(op, axis.space(op).names.index(loop.factor), loop.runs)
-        if strategy is None or op in self.graph.barred:
+        if strategy is None:
             return None
         return (
             self._near(op, strategy, axis, loop.reach)
