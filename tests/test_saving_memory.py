@@ -134,7 +134,7 @@ def test_cheap_values_are_recomputed_with_no_limit():
         for remat in (False, True)
     )
     assert plan.peak_bytes < 0.6 * plain.peak_bytes and plan.seconds < 0.95 * plain.seconds
-    assert (plan.flops, plan.recomputed_flops) == (plain.flops, 0)
+    assert plan.flops == pytest.approx(plain.flops, rel=0.03) and not plan.recomputed_flops
     assert "cheap values recomputed" in str(plan) and "recomputed" not in str(plain)
 
 

@@ -267,7 +267,7 @@ class Executable:
         else:
             reason = (
                 f"compiles to a peak of {show_bytes(actual)} a device, over the limit of "
-                f"{show_bytes(limit)}, and {hopeless}. The smallest limit found to work is "
+                f"{show_bytes(limit)}, and {hopeless}. The last plan that was compiled needs "
                 f"{actual} bytes."
             )
         advice = self.planned.recorder().memory_advice()
