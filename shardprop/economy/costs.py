@@ -23,7 +23,7 @@ def blind_costs(cluster: Cluster) -> Costs:
     devices = math.prod(cluster.sizes.values())
 
     def bytes_of(value: Value) -> float:
-        return value.size * value.itemsize / devices
+        return value.bytes / devices
 
     def seconds(op: Op) -> float:
         rule = None if op.ports else rule_for(op)
@@ -67,7 +67,7 @@ def shard_bytes(graph: Graph, known: Known, devices: int, value: Value) -> float
         for use in ends_of(graph, value)
         if (found := known.strategy(use.op))
     ]
-    return value.size * value.itemsize / max(counts, default=devices)
+    return value.bytes / max(counts, default=devices)
 
 
 def _resharding(op: Op, known: Known, resharder: Resharder) -> float:

@@ -60,7 +60,7 @@ def _hoist(builder: Builder, blocks: Sequence[Block], consts: Sequence[Op]) -> l
         large = [value for value in op.inputs if value.producer]
         movable = not (op.ports or op.has_effects or op.outside or op.pins)
         if movable and large and all(value in outer or value in moved for value in large):
-            sizes = [max(v.size * v.itemsize for v in side) for side in (large, op.outputs)]
+            sizes = [max(v.bytes for v in side) for side in (large, op.outputs)]
             if sizes[1] <= sizes[0]:
                 moved |= dict.fromkeys(op.outputs, op)
 

@@ -80,6 +80,11 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def bytes(self) -> int:
+        """Of the whole array."""
+        return self.size * self.itemsize
+
     def like(self, shape: Sequence[int] | None = None) -> Value:
         if shape is None:
             return Value(self.aval)

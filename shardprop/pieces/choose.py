@@ -159,10 +159,6 @@ def _options(finder: Finder, op: Op, number: int, wanted: int, shards: Shards) -
             yield Loop(number, name, size // count if devices > 1 else 1, count, reach)
 
 
-def _bytes(value: Value) -> int:
-    return value.size * value.itemsize
-
-
 def _shrinks(part: Part, value: Value) -> bool:
     """Whether the value stays in the loop, and nothing like it in size has to be stored whole."""
     assert value.producer
@@ -179,7 +175,7 @@ def _traffic(part: Part) -> int:
     layouts = {(use.value, part.layout(use, use.value)) for use in part.operands()}
     layouts |= {(value, part.layout(value.producer, value)) for value in part.results()}
     return sum(
-        _bytes(value) * (1 if layout.cut_axes else part.axis.count) for value, layout in layouts
+        value.bytes * (1 if layout.cut_axes else part.axis.count) for value, layout in layouts
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from shardprop.hardware.backend import Backend
@@ -87,7 +87,7 @@ class Finder:
 
     def __init__(self, graph: Graph, backend: Backend) -> None:
         self.graph, self.backend = graph, backend
-        self._axes: dict[int, Axis] = {}
+        self.axis = cache(Axis)  # by its number of pieces
         # Each operation's block and its place there. A port has its region's.
         self.places = {
             each: (block, place)
@@ -99,9 +99,6 @@ class Finder:
     def place(self, op: Op) -> int:
         """Of an operation or a region in its block."""
         return self.places[op.ports[0] if op.ports else op][1]
-
-    def axis(self, count: int) -> Axis:
-        return self._axes.setdefault(count, Axis(count))
 
     def part(self, loop: Loop) -> Part | None:
         """None if the loop's own operation cannot be cut so."""

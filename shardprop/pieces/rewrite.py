@@ -205,7 +205,6 @@ class _LoopMaker:
             outputs = scope.inline(self.traces[key], *inputs)
         else:
             new = typed.with_tensors(inputs, outputs)
-            new.recomputed = op.recomputed
             if op.name == "local_call":  # its jaxpr gives its flops
                 new.params = op.params | {"jaxpr": traced_on(op.params["fn"], inputs)}
             scope.ops.append(new.adopt_outputs())

@@ -115,7 +115,7 @@ def _gap_after(
     }
     read = Counter[Op]()
     for stack, reader in reader_of.items():
-        read[reader] += stack.size * stack.itemsize
+        read[reader] += stack.bytes
     if not read or forward.params["length"] < 2:
         return None
     ((backward, _),) = read.most_common(1)

@@ -35,7 +35,7 @@ def turn_of(block: Block, free: Set[Value]) -> int:
 def segments_of(early: Sequence[Op], late: Set[Value], free: Set[Value]) -> list[Sequence[Op]]:
     """`late` are the values that are read after all of these operations."""
     waiting = np.cumsum(
-        [sum(_bytes(x) for x in op.outputs if x in late) for op in early], dtype=float
+        [sum(x.bytes for x in op.outputs if x in late) for op in early], dtype=float
     )
     # A mask or a skip that outlives many layers is kept wherever the segments end.
     brief = [
@@ -65,14 +65,10 @@ def segments_of(early: Sequence[Op], late: Set[Value], free: Set[Value]) -> list
     return [*segments, early[start:]]
 
 
-def _bytes(value: Value) -> int:
-    return value.size * value.itemsize
-
-
 def _lives(ops: Sequence[Op], free: Set[Value]) -> list[_Life]:
     last_read = {value: index for index, op in enumerate(ops) for value in op.inputs}
     return [
-        _Life(index, last_read[value], _bytes(value))
+        _Life(index, last_read[value], value.bytes)
         for index, op in enumerate(ops)
         for value in op.outputs
         if value in last_read and value not in free

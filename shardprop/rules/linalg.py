@@ -22,7 +22,7 @@ _LEAST_TO_SOLVE = 2_800
 
 def _effort(op: Op, passes: float, least_bytes: int) -> float:
     matrices = math.prod(op.outputs[0].shape[: len(op.inputs[0].shape) - 2])
-    return max(passes, least_bytes * matrices / sum(v.size * v.itemsize for v in op.tensors))
+    return max(passes, least_bytes * matrices / sum(v.bytes for v in op.tensors))
 
 
 def _batch(op: Op, core_rank: int) -> dict[Label, Factor]:

@@ -95,7 +95,7 @@ class _Scheduler:
             )
         else:
             replicated = Layout.replicated(len(value.shape))
-            made = ShardedValue(value, replicated, value.size * value.itemsize, None)
+            made = ShardedValue(value, replicated, value.bytes, None)
         self.versions[value] = {made.layout: made}
         return made
 

@@ -38,7 +38,7 @@ def memory_penalty(graph: Graph, cluster: Cluster, spend: bool, price: float) ->
     latency = cluster.rates("all_gather", axes).latency
     prices: dict[Use, float] = defaultdict(float)
     for value in graph.uses:
-        if value.producer is None or value.size * value.itemsize < _LEAST_BYTES:
+        if value.producer is None or value.bytes < _LEAST_BYTES:
             continue
         share = _share_held(graph, value)
         if share >= _LEAST_SHARE:
@@ -46,7 +46,7 @@ def memory_penalty(graph: Graph, cluster: Cluster, spend: bool, price: float) ->
                 prices[payer] += share * (_HOLDING / max(bandwidths) + price)
         if not spend and _is_weight_of_two_passes(graph, value):
             launches = value.shape[0] if graph.is_scanned(value) else 1
-            gather = 1 / min(bandwidths) + launches * latency / (value.size * value.itemsize)
+            gather = 1 / min(bandwidths) + launches * latency / value.bytes
             for payer in _lasting_reshards(graph, value) + _reshards_before_cast(graph, value):
                 prices[payer] += _GATHERS * gather
     for loop in graph.body.regions() if price else ():

@@ -25,7 +25,7 @@ _SMALL = 1 << 14  # bytes; on every preset, sending them takes less than half a 
 
 
 def is_small(value: Value) -> bool:
-    return value.size * value.itemsize < _SMALL
+    return value.bytes < _SMALL
 
 
 def are_few(value: Value, terms: float) -> bool:
