@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -75,7 +75,7 @@ class Request:
     donated: the arguments whose memory the results may take.
     spend: whether memory under `limit` should be traded for less traffic.
     obey: whether the function's own sharding constraints count.
-    allowed: whether values may be recomputed, and the number of micro-batches.
+    allowed: whether values may be recomputed, and the numbers of micro-batches and stages.
     saved: a plan to replay.
     finer: whether unpinned arguments and results may lie on a finer mesh.
     """
@@ -275,10 +275,11 @@ def _search(request: Request, graph: Graph, cluster: Cluster, share: float) -> _
     budget = None if request.limit is None else request.limit * share
     prefetch = int(min(_MOST_BUCKET, _BUCKET_SHARE * (budget or math.inf)))
     prefetch = prefetch if cluster.backend.overlaps and cluster.sizes.sharding_axes else 0
-    sizes = meshes.pinned_mesh(graph, cluster.sizes)
-    assert sizes
-    resharder = Resharder(cluster.on(sizes))
+    resharder_on = cache(lambda sizes: Resharder(cluster.on(sizes)))
     may_split = not meshes.obstacle(graph, _may_be_finer(request, graph))
+
+    def resharder_for(graph: Graph) -> Resharder:
+        return resharder_on(meshes.pinned_mesh(graph, cluster.sizes))
 
     def layouts(search: Search, limit: float | None) -> Found:
         found = Found(search, search.run(limit))
@@ -288,9 +289,10 @@ def _search(request: Request, graph: Graph, cluster: Cluster, share: float) -> _
         settings = request.donated, request.spend, tick, prefetch, request.finer
         economy = Economy(
             graph,
-            cluster,
+            resharder_for(graph).cluster,
             request.allowed,
-            lambda graph: Search(graph, resharder, *settings),
+            may_split,
+            lambda graph: Search(graph, resharder_for(graph), *settings),
             layouts,
         )
         best = economy.run(budget)

@@ -37,6 +37,7 @@ def jit(
     plan: Plan | str | None = None,
     remat: bool = True,
     microbatches: Any = AUTO,
+    stages: Any = AUTO,
     constraints: str = "obey",
     static_argnums: int | Iterable[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
@@ -61,6 +62,8 @@ def jit(
         remat: whether values may be computed again rather than kept, to fit or to be faster.
         microbatches: with `sp.AUTO`, parts of the function may run in pieces, one after another. A
             number forces so many pieces of the batch, and 1 forbids all pieces.
+        stages: with `sp.AUTO`, a stack of like layers runs as a pipeline where that is faster. A
+            number forces so many stages, and 1 forbids a pipeline.
         constraints: "ignore" drops the function's own `with_sharding_constraint`s.
 
     The other options are those of `jax.jit`.
@@ -75,6 +78,7 @@ def jit(
         plan,
         remat,
         microbatches,
+        stages,
         constraints,
         for_jax,
     )

@@ -35,6 +35,7 @@ class Options:
     plan: Any
     remat: bool
     microbatches: Any
+    stages: Any
     constraints: str
     for_jax: dict[str, Any]  # passed on to `jax.jit` as they are
 
@@ -48,13 +49,11 @@ class Options:
                 f"remat={self.remat!r} is neither True nor False. For a policy of your own, use "
                 "jax.checkpoint in the function."
             )
-        count = self.microbatches
-        if count is not AUTO and (
-            not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 1
-        ):
-            raise ShardingError(
-                f"microbatches={count!r} is neither sp.AUTO nor a positive integer."
-            )
+        for name, count in ("microbatches", self.microbatches), ("stages", self.stages):
+            if count is not AUTO and (
+                not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 1
+            ):
+                raise ShardingError(f"{name}={count!r} is neither sp.AUTO nor a positive integer.")
         if not isinstance(options := self.for_jax["compiler_options"], Mapping | None):
             raise ShardingError(
                 f"compiler_options={options!r} is not a dict. Give one from XLA's names to values."
@@ -71,9 +70,8 @@ class Options:
 
     @property
     def allowed(self) -> Allowed:
-        return Allowed(
-            bool(self.remat), None if self.microbatches is AUTO else int(self.microbatches)
-        )
+        counts = (None if x is AUTO else int(x) for x in (self.microbatches, self.stages))
+        return Allowed(bool(self.remat), *counts)
 
     def mesh_for(self, shardings: Iterable[Any]) -> AnyMesh | None:
         """None if nothing outside the function names one."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from shardprop.hardware.cluster import Cluster
 from shardprop.ir.graph import Graph, Op, Value
 from shardprop.pieces.axis import ends_of
+from shardprop.pipeline.stacks import Stacks
 from shardprop.remat.curve import Costs
 from shardprop.resharding.resharder import Resharder
 from shardprop.rules.registry import rule_for
@@ -36,6 +38,28 @@ def blind_costs(cluster: Cluster) -> Costs:
     return Costs(bytes_of, seconds, _byte_seconds(cluster))
 
 
+def even_costs(cluster: Cluster, stacks: Stacks) -> Costs:
+    """As if all devices shared every operation evenly, and sent nothing. A sum over the batch does
+    not run again, for it would need all micro-batches at once."""
+    blind, devices = blind_costs(cluster), math.prod(cluster.sizes.values())
+
+    def seconds(op: Op) -> float:
+        if op.ports:
+            return _of_region(op, seconds)
+        if op in stacks.on_batch and stacks.on_batch[op].summing:
+            return math.inf
+        alone = stacks.finder.axis(2).space(op).unsharded.seconds(cluster.hardware)
+        stored = sum(map(blind.bytes, op.outputs)) * blind.byte_seconds
+        return min(blind.seconds(op), alone / devices + stored)
+
+    return blind._replace(seconds=seconds)
+
+
+def _of_region(region: Op, seconds: Callable[[Op], float]) -> float:
+    inside = (each for each in region.walk() if not each.role)
+    return math.fsum(seconds(each) * each.trips for each in inside) / region.outputs[0].trips
+
+
 def known_costs(graph: Graph, known: Known, resharder: Resharder) -> Costs:
     """With the layouts of an earlier plan."""
     bytes_of = partial(shard_bytes, graph, known, math.prod(resharder.sizes.values()))
@@ -43,8 +67,7 @@ def known_costs(graph: Graph, known: Known, resharder: Resharder) -> Costs:
 
     def seconds(op: Op) -> float:
         if op.ports:
-            inside = (each for each in op.walk() if not each.role)
-            return math.fsum(seconds(each) * each.trips for each in inside) / op.outputs[0].trips
+            return _of_region(op, seconds)
         strategy, made = known.strategy(op), sum(map(bytes_of, op.outputs))
         if strategy is None:
             return made * _byte_seconds(cluster)

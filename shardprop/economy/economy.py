@@ -9,6 +9,7 @@ from functools import cached_property
 from shardprop.economy.approach import LEAST_GAIN, Approach
 from shardprop.economy.costs import blind_costs
 from shardprop.economy.rewrites import Rewrites
+from shardprop.economy.staging import Staging
 from shardprop.economy.trials import Allowed, Trial, Trials
 from shardprop.errors import ShardingError
 from shardprop.hardware.cluster import Cluster
@@ -16,6 +17,7 @@ from shardprop.ir.graph import Graph
 from shardprop.pieces.choose import Batch
 from shardprop.pieces.part import Finder
 from shardprop.pieces.rewrite import in_pieces
+from shardprop.pipeline.stacks import NoPipeline
 from shardprop.remat.curve import Curve
 from shardprop.remat.gaps import gaps_of, scan_gaps
 from shardprop.remat.rewrite import recomputing
@@ -27,20 +29,49 @@ from shardprop.search.refine import Found
 _LEAST_BYTES = 1 << 22
 _LEAST_SHARE = 0.1
 _DEAR = 0.05  # of the step: rewrites that cost less are not worth another search. A guess.
+# Pipelines are looked at only if the kernels wait for this share of the step, and for as long as so
+# many launches take. Both are guesses, which keep most plans from paying for the look.
+_WAITING = 0.15
+_LAUNCHES = 1000
 
 
 @dataclass(repr=False)
 class Economy:
-    """`search_of` sets up the search for a graph's layouts. `layouts` runs one, under a limit."""
+    """`search_of` sets up the search for a graph's layouts. `layouts` runs one, under a limit,
+    and on finer meshes too if it `may_split` their axes."""
 
     graph: Graph
     cluster: Cluster
     allowed: Allowed
+    may_split: bool
     search_of: Callable[[Graph], Search]
     layouts: Callable[[Search, float | None], Found]
 
     def run(self, limit: float | None) -> Trial:
         """The fastest that was found under `limit`, or else the leanest."""
+        stages = self.allowed.stages
+        if stages and stages > 1:
+            try:
+                return self._staging.forced(limit)
+            except NoPipeline as refusal:
+                raise ShardingError(f"{stages=} is not possible: {refusal}") from None
+        found = self._without_stages(limit)
+        if stages is None and self.allowed.microbatches != 1 and self._mostly_waits(found):
+            return self._staging.faster_than(found, limit)
+        return found
+
+    def _mostly_waits(self, trial: Trial) -> bool:
+        """Whether a pipeline, with its bubble and its many launches, could be faster."""
+        timeline = trial.proposal.evaluation.timeline
+        exposed = timeline.seconds - timeline.compute_seconds
+        return exposed > max(_WAITING * timeline.seconds, _LAUNCHES * self.cluster.hardware.latency)
+
+    @cached_property
+    def _staging(self) -> Staging:
+        given = self.graph, self.cluster, self.allowed, self.may_split
+        return Staging(*given, self.search_of, self.layouts)
+
+    def _without_stages(self, limit: float | None) -> Trial:
         rewrites, search = self._first
         may_rewrite = self.allowed.remat or self.allowed.microbatches != 1
         if limit is None or not may_rewrite or search.usual.peak <= limit:

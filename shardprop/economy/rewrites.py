@@ -1,26 +1,40 @@
-"""The changes to a graph that save memory, as plain data, and making them."""
+"""The changes to a graph that save memory or traffic, as plain data, and making them."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from shardprop.hardware.backend import Backend
+from shardprop.hardware.cluster import Cluster
 from shardprop.ir.graph import Graph
 from shardprop.pieces.part import Loop
 from shardprop.pieces.rewrite import in_pieces
+from shardprop.pipeline.rewrite import in_stages, stacked
+from shardprop.pipeline.timetable import Pipeline
 from shardprop.remat.curve import Recompute
 from shardprop.remat.gaps import gaps_of
 from shardprop.remat.rewrite import recomputing
 
 
 class Rewrites(NamedTuple):
-    """They are made in this order, and each refers to the graph that the one before left."""
+    """They are made in this order, and each refers to the graph that the one before left. With a
+    `pipeline`, the first is to the graph that is `stacked`."""
 
     recompute: tuple[Recompute, ...] = ()
     batch: tuple[Loop, ...] = ()  # at most one
     parts: tuple[Loop, ...] = ()
+    pipeline: Pipeline | None = None
 
-    def applied(self, graph: Graph, backend: Backend) -> Graph:
+    @property
+    def microbatches(self) -> int:
+        if self.pipeline:
+            return self.pipeline.microbatches
+        return self.batch[0].count if self.batch else 1
+
+    def applied(self, graph: Graph, cluster: Cluster) -> Graph:
+        if self.pipeline:
+            graph = stacked(graph, cluster)
         if self.recompute:
             graph = recomputing(graph, gaps_of(graph), self.recompute)
-        return in_pieces(in_pieces(graph, self.batch, backend), self.parts, backend)
+        graph = in_pieces(graph, self.batch, cluster.backend)
+        graph = in_pieces(graph, self.parts, cluster.backend)
+        return in_stages(graph, self.pipeline, cluster) if self.pipeline else graph

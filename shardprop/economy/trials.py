@@ -23,10 +23,11 @@ from shardprop.search.known import Known
 
 
 class Allowed(NamedTuple):
-    """`sp.jit`'s options. `microbatches` is None if it is the planner's to choose."""
+    """`sp.jit`'s options. A number is None if it is the planner's to choose."""
 
     remat: bool = True
     microbatches: int | None = None
+    stages: int | None = None
 
 
 class Cuts(NamedTuple):

@@ -43,7 +43,7 @@ def _shard_map(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
     for value, block, spec in zip(inputs, body.block.params, params["in_specs"]):
         entries.append(port([value], [block], builder.origin, Role.ENTER))
         entries[-1].pins = [
-            _at_least(parse_spec(builder, value, spec).layout),
+            at_least(parse_spec(builder, value, spec).layout),
             Pin.free(len(block.shape)),
         ]
     results = body.inline(params["jaxpr"], body.block.params, "shard_map")
@@ -58,14 +58,14 @@ def _shard_map(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value]:
         results[index], summed = _without_last_sum(results[index], readers, unnamed)
         layout = Layout(layout.dims, tuple(sorted(layout.partial + summed)))
         exits.append(port([], [value], builder.origin, Role.EXIT))
-        exits[-1].pins = [Pin.free(len(value.shape)), _at_least(layout)]
+        exits[-1].pins = [Pin.free(len(value.shape)), at_least(layout)]
     add_results(body.block, exits, results)
     if not builder.manual and body.free_axes:  # the outermost does so for all inside it
-        _bar_divergent_regions(body.block, body.free_axes)
+        bar_divergent_regions(body.block, body.free_axes)
     return add_region(builder, "manual", entries, exits, [body.block], barred=axes)
 
 
-def _at_least(layout: Layout) -> Pin:
+def at_least(layout: Layout) -> Pin:
     return Pin(layout, tuple(range(len(layout.dims))))
 
 
@@ -104,14 +104,14 @@ def _without_last_sum(
     return result, ()
 
 
-def _bar_divergent_regions(body: Block, free: Axes) -> None:
+def bar_divergent_regions(body: Block, free: Axes) -> None:
     """Shard nothing in a branch or a loop that only some blocks' devices may enter. A permute
     there would wait for the others for ever."""
     divergent: set[Op] = set()  # such regions' ports
     for region in body.regions():
         predicates = [each.inputs[0] for each in region.ports if each.role is Role.PREDICATE]
         if predicates and _may_differ(predicates[0], body, divergent):
-            region.params["barred"] = free
+            region.params = region.params | {"barred": free}
             divergent.update(region.ports)
 
 

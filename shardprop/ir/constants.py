@@ -93,6 +93,8 @@ def scale_of(value: Value, inverted: bool = False) -> int | None:
 
 def is_zero(value: Value) -> bool:
     """Whether every bit is zero, which rules out -0.0."""
+    while value.producer and value.producer.op.role is Role.ENTER:  # a block of zeros
+        value = value.producer.op.inputs[0]
     contents = known(value)
     return contents is not None and not np.ravel(contents).view(np.uint8).any()
 

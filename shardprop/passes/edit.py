@@ -38,9 +38,12 @@ def new_builder() -> Builder:
 
 def define(builder: Builder, old: Value, new: Value) -> None:
     """Give an old value's readers the new one, by way of a reshape."""
-    params = {"new_sizes": old.shape, "dimensions": None, "sharding": None}
-    reshape = Op("reshape", [new], [old], params, builder.origin, lax.reshape_p)
-    builder.block.ops.append(reshape.adopt_outputs())
+    builder.block.ops.append(reshaped(old, new, builder.origin))
+
+
+def reshaped(result: Value, operand: Value, origin: Origin) -> Op:
+    params = {"new_sizes": result.shape, "dimensions": None, "sharding": None}
+    return Op("reshape", [operand], [result], params, origin, lax.reshape_p).adopt_outputs()
 
 
 def rename_operands(op: Op, names: Mapping[Value, Value]) -> None:

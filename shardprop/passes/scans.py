@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardprop.ir.graph import Block, Op, Role, Use, Value, port
 from shardprop.ir.origin import Origin
+from shardprop.passes.edit import rename_operands, rename_results
 
 
 def ports_of(scan: Op, role: Role) -> list[Op]:
@@ -67,3 +68,38 @@ class PortMaker:
     def _add(self, role: Role, inputs: list[Value], outputs: list[Value]) -> Op:
         self.scan.ports = [*self.scan.ports, port(inputs, outputs, self.scan.origin, role)]
         return self.scan.ports[-1]
+
+
+def handing_over(earlier: Op, later: Op) -> Callable[[Value], Value]:
+    """Gives a value of one scan's body to the other's, by way of a stack unless it is at hand."""
+    written, read = PortMaker(earlier), PortMaker(later)
+    entries = {each.outputs[0]: each for each in earlier.ports}
+
+    def handed(value: Value) -> Value:
+        role = entries[value].role if value in entries else None
+        if role is Role.CONSTANT:
+            return read.constant(entries[value].inputs[0])
+        return read.layer(
+            entries[value].inputs[0] if role is Role.SCANNED else written.stack(value)
+        )
+
+    return handed
+
+
+def close_over(block: Block, enter: Callable[[Value], Value], known: Iterable[Value]) -> None:
+    """A new block may be written with values of the one around it. This gives it what `enter`
+    makes of each instead. `known` are its parameters."""
+    defined = {*known, *(value for op in block.ops for value in op.outputs)}
+    read = [value for op in block.ops for value in op.inputs] + [use.value for use in block.results]
+    names = {x: enter(x) for x in dict.fromkeys(read) if x.producer and x not in defined}
+    for op in block.ops:
+        rename_operands(op, names)
+    rename_results(block, names)
+
+
+def close_scan(scan: Op) -> None:
+    """Finish a scan whose body reads values from outside it: they become constants."""
+    set_ports(scan, scan.ports)
+    (body,) = scan.blocks
+    close_over(body, PortMaker(scan).constant, body.params)
+    set_ports(scan, scan.ports)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from shardprop.hardware.backend import CPU
 from shardprop.ir.graph import Graph, Op, Role, Use, Value
 from shardprop.rules.elementwise import aligned
-from shardprop.rules.registry import is_built_in, rule_for
+from shardprop.rules.registry import ATTENTION, is_built_in, rule_for
 from shardprop.rules.vocabulary import Rule, Terms, linear
 from shardprop.sharding.layout import Layout, Sizes, is_plain
 from shardprop.strategies.strategy import Claim, Strategy, StrategySpace, strategy_space
@@ -17,7 +17,6 @@ from shardprop.strategies.table import signature
 AXIS = "piece"
 # A piece's operations are planned like any others later, so they must stay as they were written.
 _BACKEND = replace(CPU, prefers_matrices=False, alters_narrow_floats=False)
-_ATTENTION = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"
 
 Chosen = dict[Op, Strategy]
 
@@ -108,7 +107,7 @@ def _rule(op: Op) -> Rule | None:
         return Rule(aligned(op) | linear(op, [0])) if in_order else None
     if op.has_effects or op.pins or op.role is Role.BOUNDARY:
         return None
-    if op.outside and (op.name not in _ATTENTION or op.params["dropout_rate"]):
+    if op.outside and (op.name not in ATTENTION or op.params["dropout_rate"]):
         return None
     if any(value.offloaded for value in op.tensors):
         return None

@@ -59,6 +59,14 @@ class Batch:
         best = min(likely, key=lambda each: (each.dim, -each.size), default=None)
         return best and Batch(seed, best, held[best] > reached[best] / 2)
 
+    @property
+    def size(self) -> int:
+        return self.dimension.size
+
+    def ways(self, finder: Finder, count: int) -> list[Loop]:
+        """To cut it in so many micro-batches, in the graph in which it was found."""
+        return _ways(finder, self.seed, self.dimension, count)
+
     def counts(self, shards: Shards) -> list[int]:
         """The numbers of micro-batches that leave each device an equal share of each."""
         _, tensor, dim, size = self.dimension
@@ -68,10 +76,7 @@ class Batch:
     def loops(self, finder: Finder, count: int, is_forced: bool) -> tuple[Loop, ...]:
         """The one over so many micro-batches, in the finder's graph, which may be a rewritten one.
         If it `is_forced`, it must hold all heavy work on the batch, or this raises."""
-        seed, size = (
-            next(op for op in finder.graph.ops if kin(op) == kin(self.seed)),
-            self.dimension.size,
-        )
+        seed, size = next(op for op in finder.graph.ops if kin(op) == kin(self.seed)), self.size
         found = _batch_loop(finder, seed, self.dimension, count) if count <= size else None
         if not is_forced:
             return (found[0],) if found and found[1].ops else ()
@@ -83,20 +88,25 @@ class Batch:
             )
         if couplings := found[1].couplings:
             raise ShardingError(
-                f"{asked}: the {_described(couplings[0])} at {couplings[0].origin.source()} "
+                f"{asked}: the {described(couplings[0])} "
                 f"couples the rows of {batch}, and more work on those rows waits for it. Compute "
                 "that for each row alone, or leave microbatches to sp.AUTO."
             )
         return (found[0],)
 
 
+def _ways(finder: Finder, seed: Op, dimension: _Dimension, count: int) -> list[Loop]:
+    """With some of each device's rows in each piece, or else in order, as a kernel may need."""
+    number, size = finder.graph.ops.index(seed), dimension.size
+    runs = dict.fromkeys([1 if size % count else size // count, 1])
+    return [Loop(number, dimension.factor, each, count, 0) for each in runs]
+
+
 def _batch_loop(
     finder: Finder, seed: Op, dimension: _Dimension, count: int
 ) -> tuple[Loop, Part] | None:
-    """With some of each device's rows in each piece, unless a kernel needs them in order."""
-    found, size = [], dimension.size
-    for runs in dict.fromkeys([1 if size % count else size // count, 1]):
-        loop = Loop(finder.graph.ops.index(seed), dimension.factor, runs, count, 0)
+    found = []
+    for loop in _ways(finder, seed, dimension, count):
         if part := finder.part(loop):
             if not part.couplings:
                 return loop, part
@@ -104,8 +114,10 @@ def _batch_loop(
     return max(found, key=lambda pair: len(pair[1].inside), default=None)
 
 
-def _described(op: Op) -> str:
-    return {"port": "loop or branch", "manual": "shard_map"}.get(op.name, op.name)
+def described(op: Op) -> str:
+    """For an error."""
+    name = {"port": "loop or branch", "manual": "shard_map"}.get(op.name, op.name)
+    return f"{name} at {op.origin.source()}"
 
 
 def _weight(finder: Finder, op: Op) -> float:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import is_zero
 from shardprop.ir.graph import Block, Graph, Op, Use, Value
+from shardprop.ir.order import ancestors, descendants
 from shardprop.pieces.axis import Axis, Chosen
 from shardprop.sharding.layout import Layout
 from shardprop.strategies.strategy import Strategy
@@ -100,30 +101,45 @@ class Finder:
         """Of an operation or a region in its block."""
         return self.places[op.ports[0] if op.ports else op][1]
 
+    def block_of(self, op: Op) -> Block:
+        return self.places[op.ports[0] if op.ports else op][0]
+
     def part(self, loop: Loop) -> Part | None:
         """None if the loop's own operation cannot be cut so."""
         op, axis = self.graph.ops[loop.op], self.axis(loop.count)
-        if op in self.graph.barred:  # it is in the user's `shard_map`
-            return None
-        strategy = axis.strategy(op, axis.space(op).names.index(loop.factor), loop.runs)
+        strategy = self._seed_strategy(loop)
         if strategy is None:
             return None
-        return (
-            self._near(op, strategy, axis, loop.reach)
-            if loop.reach
-            else self._batch(op, strategy, axis)
-        )
+        if loop.reach:
+            return self._near(op, strategy, axis, loop.reach)
+        return self._batch(self.spread(loop), axis)
 
-    def _batch(self, seed: Op, strategy: Strategy, axis: Axis) -> Part:
+    def _seed_strategy(self, loop: Loop) -> Strategy | None:
+        op, axis = self.graph.ops[loop.op], self.axis(loop.count)
+        if op in self.graph.barred:  # it is in the user's `shard_map`
+            return None
+        return axis.strategy(op, axis.space(op).names.index(loop.factor), loop.runs)
+
+    def spread(self, loop: Loop) -> Chosen:
+        """The strategies of all that has the loop's dimension."""
+        seed, strategy = self.graph.ops[loop.op], self._seed_strategy(loop)
+        chosen = {seed: strategy} if strategy else {}
+        self.axis(loop.count).spread(self.graph, chosen, chosen, lambda use: use.op in self.places)
+        return chosen
+
+    def holding(self, core: Collection[Op], span: Sequence[Op], axis: Axis, chosen: Chosen) -> Part:
+        """The part with these operations, and with those of the span that follow from them."""
+        part = Part(self.graph, self.block_of(span[0]), axis, dict(chosen))
+        self._fill(part, core, span)
+        return part
+
+    def _batch(self, chosen: Chosen, axis: Axis) -> Part:
         """All that has this dimension and is heavy must be in the loop, and what else can be."""
-        chosen = {seed: strategy}
-        axis.spread(self.graph, chosen, [seed], lambda use: use.op in self.places)
         block = self._common_block(chosen)
-        members = [op for op in block.ops if any(each in chosen for each in op.ports or [op])]
+        members = [op for op in block.ops if is_cut(op, chosen)]
         heavy = [op for op in members if op.ports or chosen[op].effort.flops]
-        part = Part(self.graph, block, axis, chosen)
-        self._fill(part, set(heavy or members), block.ops)
-        self._take_producers(part, lambda strategy: True)
+        part = self.holding(set(heavy or members), block.ops, axis, chosen)
+        self.take_producers(part)
         return part
 
     def _near(self, seed: Op, strategy: Strategy, axis: Axis, reach: int) -> Part:
@@ -139,12 +155,11 @@ class Finder:
         core, (block, _) = set(chosen), self.places[seed]
         places = [self.place(op) for op in core]
         span = block.ops[min(places) : max(places) + 1]
-        between = _ancestors(span, core) & _descendants(span, core)
+        between = ancestors(span, core) & descendants(span, core)
         within = {each for op in between for each in op.walk()}
         axis.spread(self.graph, chosen, list(chosen), lambda use: use.op in within)
-        part = Part(self.graph, block, axis, chosen)
-        self._fill(part, core, span)
-        self._take_producers(part, _expands)
+        part = self.holding(core, span, axis, chosen)
+        self.take_producers(part, _expands)
         return part
 
     def _common_block(self, chosen: Chosen) -> Block:
@@ -154,14 +169,13 @@ class Finder:
 
     def _fill(self, part: Part, core: Collection[Op], span: Sequence[Op]) -> None:
         """Sort the operations that follow from the core into those in the loop and those after."""
-        wanted, unsafe = _ancestors(span, core), self._pass_sums(part, span)
+        wanted, unsafe = ancestors(span, core), self._pass_sums(part, span)
         inside, later, effects_wait = set[Value](), set[Value](), False
         for op in span:
             waits = not later.isdisjoint(op.inputs) or (op.has_effects and effects_wait)
             if not waits and op not in core and inside.isdisjoint(op.inputs):
                 continue
-            is_cut = any(each in part.chosen for each in op.ports or [op])
-            if not waits and (is_cut or op in wanted):
+            if not waits and (is_cut(op, part.chosen) or op in wanted):
                 if (coupling := _coupling(part, op, inside, unsafe)) is None:
                     part.ops.append(op)
                     inside.update(op.outputs)
@@ -199,7 +213,7 @@ class Finder:
         part.sums = count.sums
         return {op for op in factors if not count.safe.get(op)}
 
-    def _take_producers(self, part: Part, is_wanted: Callable[[Strategy], bool]) -> None:
+    def take_producers(self, part: Part, is_wanted: Callable[[Strategy], bool] = bool) -> None:
         """Add the operations whose results only the loop reads, and only in pieces."""
         graph = self.graph
         pending = list(part.operands())
@@ -220,6 +234,11 @@ class Finder:
                 part.producers.add(maker.op)
                 pending += maker.op.operands()
         part.ops = sorted([*part.ops, *part.producers], key=self.place)
+
+
+def is_cut(op: Op, chosen: Chosen) -> bool:
+    """Of an operation or a region."""
+    return any(each in chosen for each in op.ports or [op])
 
 
 def _expands(strategy: Strategy) -> bool:
@@ -248,22 +267,3 @@ def _coupling(part: Part, op: Op, inside: Collection[Value], unsafe: Collection[
             if made != wanted and (made.cut_axes or (wanted.partial and not is_zero(value))):
                 return each
     return None
-
-
-def _ancestors(ops: Sequence[Op], ends: Collection[Op]) -> set[Op]:
-    """The ends, and those of these operations that lead to one."""
-    found, needed = set[Op](), set[Value]()
-    for op in reversed(ops):
-        if op in ends or not needed.isdisjoint(op.outputs):
-            found.add(op)
-            needed.update(op.inputs)
-    return found
-
-
-def _descendants(ops: Sequence[Op], starts: Collection[Op]) -> set[Op]:
-    found, made = set[Op](), set[Value]()
-    for op in ops:
-        if op in starts or not made.isdisjoint(op.inputs):
-            found.add(op)
-            made.update(op.outputs)
-    return found

@@ -128,6 +128,7 @@ class PlanData:
     flops: float
     recomputed_flops: float
     microbatches: int
+    stages: int
     peak_bytes: int
     compute_seconds: float
     unruled: Sequence[str]

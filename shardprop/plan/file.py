@@ -19,13 +19,14 @@ from shardprop.economy.rewrites import Rewrites
 from shardprop.errors import ShardingError
 from shardprop.hardware.rates import Hardware
 from shardprop.pieces.part import Loop
+from shardprop.pipeline.timetable import Pipeline
 from shardprop.plan.data import Collective, Details, Held, Operation, PlanData, Saving, Span, Tensor
 from shardprop.remat.curve import Recompute
 from shardprop.sharding.layout import Cut, Layout, Sizes
 from shardprop.sharding.mesh import sharding_for
 from shardprop.sharding.storage import stored_spec
 
-FORMAT = 6
+FORMAT = 7
 _KEY = "shardprop_plan"
 _REMEDY = "Restore it from version control, or plan again and save."
 
@@ -86,6 +87,8 @@ def load(path: str | os.PathLike[str], kind: type[_Kind]) -> _Kind:
             document["fine_mesh"] = document["mesh"]  # no axis was split
         if version <= 5:
             _from_version_5(document)
+        if version <= 6:
+            document |= {"stages": 1, "pipeline": None}
         return _decode(document, _relocator(lambda file: os.path.normpath(folder / file)), kind)
     except (KeyError, TypeError, ValueError) as failure:
         raise ShardingError(f"{path} is not a whole plan: {failure!r}. {_REMEDY}") from None
@@ -189,6 +192,7 @@ def _encode(plan: PlanData, relocate: _Relocate) -> dict[str, Any]:
         "flops": plan.flops,
         "recomputed_flops": plan.recomputed_flops,
         "microbatches": plan.microbatches,
+        "stages": plan.stages,
         "peak_bytes": plan.peak_bytes,
         "compute_seconds": plan.compute_seconds,
         "unruled": list(plan.unruled),
@@ -211,6 +215,7 @@ def _encode(plan: PlanData, relocate: _Relocate) -> dict[str, Any]:
         "savings": [each._asdict() | {"source": relocate(each.source)} for each in details.savings],
         "recompute": [each._asdict() for each in details.rewrites.recompute],
         "loops": [each._asdict() for each in (*details.rewrites.batch, *details.rewrites.parts)],
+        "pipeline": details.rewrites.pipeline and details.rewrites.pipeline._asdict(),
         "unroll": list(details.unroll),
         "prefetch": details.prefetch,
         "interior_first": details.interior_first,
@@ -248,7 +253,9 @@ def _rewrites(document: dict[str, Any]) -> Rewrites:
     ]
     loops = [Loop(**each) for each in document["loops"]]
     batch, parts = tuple(x for x in loops if not x.reach), tuple(x for x in loops if x.reach)
-    return Rewrites(tuple(steps), batch, parts)
+    saved = document["pipeline"]
+    pipeline = saved and Pipeline(**saved | {"axes": tuple(saved["axes"])})
+    return Rewrites(tuple(steps), batch, parts, pipeline)
 
 
 def _decode(document: dict[str, Any], relocate: _Relocate, kind: type[_Kind]) -> _Kind:
@@ -317,6 +324,7 @@ def _decode(document: dict[str, Any], relocate: _Relocate, kind: type[_Kind]) ->
         "flops",
         "recomputed_flops",
         "microbatches",
+        "stages",
         "peak_bytes",
         "compute_seconds",
         "unruled",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -89,7 +88,8 @@ class Recorder:
             "collectives": collectives,
             "flops": timeline.flops,
             "recomputed_flops": recomputed_flops(self.graph, timeline),
-            "microbatches": math.prod(loop.count for loop in self.rewrites.batch),
+            "microbatches": self.rewrites.microbatches,
+            "stages": self.rewrites.pipeline.stages if self.rewrites.pipeline else 1,
             "peak_bytes": self.evaluation.memory.peak,
             "compute_seconds": timeline.compute_seconds,
             "unruled": sorted(unruled),

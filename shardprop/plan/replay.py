@@ -72,8 +72,13 @@ def _check_specs(
         )
 
 
-def check_options(plan: PlanData, remat: bool, microbatches: int | None) -> None:
+def check_options(
+    plan: PlanData, remat: bool, microbatches: int | None, stages: int | None
+) -> None:
     rewrites = plan.details.rewrites
+    if stages not in (None, plan.stages):
+        has = f"{plan.stages} stages" if plan.stages > 1 else "no pipeline"
+        raise stale(plan, f"it has {has}, and this has {stages=}")
     if rewrites.recompute and not remat:
         raise stale(plan, "it recomputes values, and this has remat=False")
     if microbatches not in (None, plan.microbatches) or (microbatches == 1 and rewrites.parts):
@@ -89,7 +94,7 @@ def replay(plan: PlanData, graph: Graph, cluster: Cluster) -> tuple[Graph, Decis
     """The graph after the plan's rewrites, and the decisions for that."""
     if plan.details.graph != digest(graph):
         raise stale(plan, _first_difference(plan, graph))
-    graph = plan.details.rewrites.applied(graph, cluster.backend)
+    graph = plan.details.rewrites.applied(graph, cluster)
     pinned = [axis for op in graph.nodes for pin in op.pins for axis in pin.layout.axes]
     if plan.fine_mesh.split(pinned) != plan.fine_mesh:
         raise stale(plan, f"it is on {plan.fine_mesh}, and the shardings name other sub-axes")

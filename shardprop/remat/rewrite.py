@@ -18,7 +18,7 @@ from shardprop.frontend.regions import barrier
 from shardprop.ir.graph import Block, Graph, Op, Role, Value
 from shardprop.passes.dead_code import drop_dead_code
 from shardprop.passes.edit import Copier, new_builder, rename_operands, rename_results
-from shardprop.passes.scans import PortMaker, ports_of, set_ports
+from shardprop.passes.scans import handing_over, ports_of, set_ports
 from shardprop.remat.curve import Recompute
 from shardprop.remat.gaps import BlockGap, Gap, ScanGap
 from shardprop.remat.trips import in_groups, in_two
@@ -95,18 +95,7 @@ def _across_scans(block: Block, forward: Op, backward: Op, gap: ScanGap, step: R
 def _into_body(forward: Op, backward: Op, places: Sequence[int]) -> None:
     """Recompute the operations at these places of one scan's body in the other's."""
     (early,), (late,) = forward.blocks, backward.blocks
-    written, read = PortMaker(forward), PortMaker(backward)
-    entries = {each.outputs[0]: each for each in forward.ports}
-
-    def kept(value: Value) -> Value:
-        role = entries[value].role if value in entries else None
-        if role is Role.CONSTANT:
-            return read.constant(entries[value].inputs[0])
-        return read.layer(
-            entries[value].inputs[0] if role is Role.SCANNED else written.stack(value)
-        )
-
-    twins = _Twins([early.ops[place] for place in places], kept)
+    twins = _Twins([early.ops[place] for place in places], handing_over(forward, backward))
     layers = {each.outputs[0]: each.inputs[0] for each in ports_of(forward, Role.STACKED)}
     originals = {
         each.outputs[0]: layers[each.inputs[0]]

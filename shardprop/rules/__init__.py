@@ -12,5 +12,6 @@ from shardprop.rules import (  # noqa: F401
     random,
     reductions,
     shapes,
+    slots,
     windows,
 )

@@ -122,6 +122,7 @@ def _port(op: Op) -> Rule:
     if role in (Role.ENTER, Role.EXIT):  # a block must be cut evenly, to be part of the whole
         sizes = enumerate(zip(*(value.shape for value in tensors)))
         blocks = {d: Factor(divides=min(a, b), ordered=True) for d, (a, b) in sizes if a != b}
-        return Rule(label(dims, blocks), work=Work.VIEW)
+        sums = linear(op, [0]) if op.params.get("passes_sums") else {}
+        return Rule(label(dims, blocks) | sums, work=Work.VIEW)
     sums = {} if role is Role.BOUNDARY else linear(op, range(len(op.inputs)))
     return Rule(label(dims) | sums, work=Work.VIEW)

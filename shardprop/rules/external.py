@@ -10,7 +10,7 @@ from shardprop.hardware.cluster import Send
 from shardprop.ir.graph import Op
 from shardprop.ir.jaxprs import equations, flops_of
 from shardprop.rules.collectives import COLLECTIVES, sends_of
-from shardprop.rules.registry import rule
+from shardprop.rules.registry import ATTENTION, rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Factor, Rule, factors_of, label
 from shardprop.sharding.layout import Sizes
@@ -50,7 +50,7 @@ def _custom_partitioning(op: Op) -> Rule:
     return Rule(factors_of(op, dims, ()), effort=4)
 
 
-@rule("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
+@rule(" ".join(ATTENTION))
 def _cudnn_attention(op: Op) -> Rule:
     """The batch, and the heads if there is no bias. Its own partitioning runs."""
     query, key, _, bias = op.inputs[:4]

@@ -12,6 +12,8 @@ from shardprop.rules.vocabulary import Factor, Place, Rule
 RuleMaker = Callable[[Op], Rule]
 
 RULES: dict[str, RuleMaker] = {}
+# cuDNN's. They take an empty array for each operand that is not given.
+ATTENTION = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"
 
 
 def register_rule(primitive: Any, rule: RuleMaker | str) -> None:
@@ -49,7 +51,8 @@ def rule_for(op: Op) -> Rule | None:
     """None for a primitive without a rule, which runs replicated."""
     maker = RULES.get(op.name)
     sizes = [value.size for value in (op.tensors if maker else op.outputs)]
-    if op.primitive and not op.outside and (0 in sizes if maker else set(sizes) == {0}):
+    is_plain = op.primitive and not op.outside and op.name not in ATTENTION
+    if is_plain and (0 in sizes if maker else set(sizes) == {0}):
         return Rule()  # an empty value has nothing to divide, and collectives refuse it
     return maker(op) if maker else None
 

@@ -93,6 +93,7 @@ class Rule:
         in_window: computes just a range of each result, as `in_window(shard, range, halos,
             *operands)`. Without `halos`, the edges hold anything.
         convolves: its flops are a convolution's, which has a rate of its own.
+        traffic: the bytes that it reads and writes, where `work` would misjudge them.
         slowdown: how many times longer its flops take than those of a large plain product.
     """
 
@@ -108,6 +109,7 @@ class Rule:
     in_window: Callable[..., Any] | None = None
     convolves: bool = False
     slowdown: float = 1.0
+    traffic: Callable[[Shard], float] | None = None
 
     @staticmethod
     def einsum(op: Op, notation: str, summed: str = "", **options: Any) -> Rule:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from shardprop import compat
 from shardprop.ir.graph import Graph, Op
+from shardprop.rules.registry import ATTENTION
 from shardprop.sharding.layout import Sizes
 from shardprop.sharding.mesh import MOST_AXES
 
@@ -19,8 +20,7 @@ _ON_ANY_MESH = {
     "check",
     "random_poisson",
     "rng_uniform",
-    "dot_product_attention_fwd_wrapper",
-    "dot_product_attention_bwd_wrapper",
+    *ATTENTION,
 }
 
 

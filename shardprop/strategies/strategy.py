@@ -134,6 +134,7 @@ class Strategy:
             operands = operands[1:]
         reads, writes = _TRAFFIC[rule.work]
         traffic = (reads * sum(operands) + writes * sum(results)) * rule.effort
+        traffic = rule.traffic(self._typical) if rule.traffic else traffic
         flops = rule.flops(self._typical) if rule.flops else 0
         sends = rule.sends(self._typical) if rule.sends else []
         if not flops:

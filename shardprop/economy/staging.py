@@ -1,0 +1,157 @@
+"""Which pipeline to run, and how to fit it in memory: first by more rounds, which cost next to
+nothing, and then by recomputing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardprop.economy.costs import even_costs
+from shardprop.economy.rewrites import Rewrites
+from shardprop.economy.timetables import Timetables
+from shardprop.economy.trials import Allowed, Trial
+from shardprop.hardware.cluster import Cluster
+from shardprop.ir.graph import Graph
+from shardprop.pieces.part import Finder
+from shardprop.pipeline.rewrite import in_stages, stacked
+from shardprop.pipeline.rounds import pairs_of
+from shardprop.pipeline.stacks import NoPipeline, Stacks
+from shardprop.pipeline.timetable import Pipeline
+from shardprop.remat.curve import Choice, Curve
+from shardprop.remat.gaps import scan_gaps
+from shardprop.remat.rewrite import recomputing
+from shardprop.search.fit import Search
+from shardprop.search.known import Known
+from shardprop.search.refine import Found
+
+# These bound planning time. Estimates that are further from the best are not searched.
+_MOST_SEARCHES = 2
+_NEAR = 1.1
+_MOST_STEPS = 4
+# A first guess at the memory beside the waiting values: so many times the arguments, for their
+# copies and gradients, and this share of the limit.
+_ARGUMENTS = 1.5
+_WORKING = 0.15
+_AIM = 0.99  # of the limit
+_LEAST_GAIN = 0.05  # of the step: for less, a plan is better simple
+
+
+@dataclass(repr=False)
+class Staging:
+    """Its attributes are `Economy`'s."""
+
+    written: Graph
+    cluster: Cluster
+    allowed: Allowed
+    may_split: bool
+    search_of: Callable[[Graph], Search]
+    layouts: Callable[[Search, float | None], Found]
+
+    def forced(self, limit: float | None) -> Trial:
+        """With the stages that were asked for, or raise `NoPipeline`."""
+        self._stacks.check(self.allowed.microbatches or self._stacks.fewest)
+        return self._best(limit, math.inf)
+
+    def faster_than(self, rival: Trial, limit: float | None) -> Trial:
+        """The rival itself, unless a pipeline clearly beats it."""
+        try:
+            self._stacks.check(self.allowed.microbatches or self._stacks.fewest)
+            computing = rival.proposal.evaluation.timeline.compute_seconds
+            elsewhere = max(computing - self._timetables.even_seconds, 0)
+            found = self._best(limit, (1 - _LEAST_GAIN) * rival.seconds - elsewhere / 2)
+        except NoPipeline:
+            return rival
+        excess, seconds = found.rank(limit or math.inf)
+        wins = (excess, seconds / (1 - _LEAST_GAIN)) < rival.rank(limit or math.inf)
+        return found if wins else rival
+
+    def _best(self, limit: float | None, slowest: float) -> Trial:
+        """Of those whose stacks are estimated to take less than `slowest`."""
+        ranked = self._timetables.likeliest(self.allowed.stages, self.allowed.microbatches)
+        trials, refusal = list[Trial](), NoPipeline("none would be faster")
+        for seconds, pipeline in ranked:
+            if seconds > slowest or len(trials) == _MOST_SEARCHES:
+                break
+            try:
+                trials.append(self._fitted(pipeline, limit or math.inf))
+                slowest = min(slowest, _NEAR * seconds)
+            except NoPipeline as failure:  # a kernel may not take so few rows
+                refusal = failure
+        if not trials:
+            raise refusal
+        return min(trials, key=lambda trial: trial.rank(limit or math.inf))
+
+    @cached_property
+    def _stacks(self) -> Stacks:
+        return Stacks(Finder(stacked(self.written, self.cluster), self.cluster.backend))
+
+    @cached_property
+    def _timetables(self) -> Timetables:
+        return Timetables(self._stacks, self.cluster, self.may_split)
+
+    @cached_property
+    def _curve(self) -> Curve:
+        gaps = scan_gaps(self._stacks.finder.graph)
+        return Curve(gaps, even_costs(self.cluster, self._stacks))
+
+    def _fitted(self, pipeline: Pipeline, limit: float) -> Trial:
+        """Each trial tells what room there is for the values that wait, and so the next."""
+        counts, devices = self._rounds(pipeline), math.prod(self.cluster.sizes.values())
+        passed = sum(port.outputs[0].bytes for port in self.written.arguments) / devices
+        room = (1 - _WORKING) * limit - _ARGUMENTS * passed
+        trials: dict[Rewrites, Trial] = {}
+        for _ in range(_MOST_STEPS):
+            pipeline, choice = self._in_room(pipeline, counts, room)
+            rewrites = Rewrites(choice.steps, pipeline=pipeline)
+            if rewrites in trials:
+                break
+            trial = trials[rewrites] = self._trial(
+                rewrites, next(iter(trials.values()), None), limit
+            )
+            if trial.peak <= limit and choice == self._richest:
+                break
+            room = _AIM * limit - trial.peak + choice.kept * pipeline.alive / pipeline.microbatches
+        best = min(trials.values(), key=lambda trial: trial.rank(limit))
+        return (
+            best if best.peak <= limit else Trial(best.rewrites, *self.layouts(best.search, limit))
+        )
+
+    def _rounds(self, pipeline: Pipeline) -> list[int]:
+        way, parts = self._stacks.check(pipeline.microbatches)
+        counts = pipeline.possible_rounds
+        can_turn = way and counts[-1] > 1 and pairs_of(self._stacks.finder, parts, way, counts[-1])
+        return counts if can_turn else [1]
+
+    @cached_property
+    def _richest(self) -> Choice:
+        return self._curve.fastest if self.allowed.remat else self._curve.plain
+
+    def _in_room(
+        self, pipeline: Pipeline, counts: list[int], room: float
+    ) -> tuple[Pipeline, Choice]:
+        for rounds in counts:
+            pipeline = pipeline._replace(rounds=rounds)
+            if self._richest.kept * pipeline.alive / pipeline.microbatches <= room:
+                return pipeline, self._richest
+        if not self.allowed.remat:
+            return pipeline, self._richest
+        # All layers must stay alike, so no gain is worth cutting a scan in two.
+        kept = room * pipeline.microbatches / pipeline.alive
+        return pipeline, self._curve.within(kept, math.inf, may_group=False)
+
+    def _trial(self, rewrites: Rewrites, first: Trial | None, limit: float) -> Trial:
+        """Later ones start from the `first` one's layouts."""
+        assert rewrites.pipeline
+        graph = recomputing(self._stacks.finder.graph, self._curve.gaps, rewrites.recompute)
+        graph = in_stages(graph, rewrites.pipeline, self.cluster)
+        if first:
+            known = Known(first.search.graph, first.proposal.evaluation.decisions.strategies)
+            search = first.search.of(graph, known)
+            return Trial(rewrites, search, search.from_known())
+        search, roomy = self.layouts(self.search_of(graph), None)
+        if roomy.peak <= limit:
+            return Trial(rewrites, search, roomy)
+        search = search.at_price(roomy.price, roomy.state)
+        return Trial(rewrites, search, search.run(None))

@@ -1,0 +1,214 @@
+"""The pipelines that are worth a search, by a rough estimate of their time.
+
+A search takes a second or so, and there are thousands of ways to choose the stages, micro-batches,
+chunks and lag. The estimate only ranks those. It knows nothing of layouts, and takes a stage to
+split its rows as far as they go, and the products beyond that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from shardprop.hardware.cluster import Cluster
+from shardprop.hardware.streams import CONTENTION
+from shardprop.ir.graph import Op, Role
+from shardprop.passes.casts import is_weight
+from shardprop.passes.scans import ports_of
+from shardprop.pieces.choose import described
+from shardprop.pipeline.stacks import NoPipeline, Stacks
+from shardprop.pipeline.timetable import Pipeline
+from shardprop.sharding.layout import Axes
+from shardprop.sharding.mesh import MOST_AXES
+from shardprop.sharding.subaxis import SubAxis
+
+_MOST_CHUNKS = 16
+_MOST_UNROLLED = 4  # layers in a chunk whose sends lag: a bound on planning and compiling time
+# Guesses, after a transformer's layer: the passes over a weight or its gradient for each
+# micro-batch, and the collectives on the carry that tensor parallelism adds.
+_WEIGHT_PASSES = 3
+_COLLECTIVES = 4
+
+
+class _Work(NamedTuple):
+    """Of one scan and the whole batch. Seconds and bytes are those of all devices together.
+
+    Attributes:
+        kernels: of one layer.
+        weights: with their gradients.
+        in_place: whether the weights are arguments that can lie on their stages.
+    """
+
+    layers: int
+    times: float
+    seconds: float
+    kernels: int
+    carried: int
+    weights: int
+    in_place: bool
+
+
+@dataclass
+class Timetables:
+    """`cluster` has the mesh that the graph's pins need. Unless it `may_split`, that is final."""
+
+    stacks: Stacks
+    cluster: Cluster
+    may_split: bool
+
+    def likeliest(
+        self, stages: int | None, microbatches: int | None
+    ) -> list[tuple[float, Pipeline]]:
+        """The best for each number of stages and of micro-batches, with the seconds of its stacks.
+        The fastest come first. Raises if so many `stages` are not possible."""
+        found = []
+        for count in [stages] if stages else _divisors(self._devices)[1:]:
+            try:
+                axes = self._axes(count)
+            except NoPipeline:
+                if stages:
+                    raise
+                continue
+            cluster = self._on(axes)
+            for pieces in [microbatches] if microbatches else _divisors(self.stacks.batch.size)[1:]:
+                variants = self._variants(Pipeline(axes, count, pieces))
+                found.append(min((self._seconds(each, cluster), each) for each in variants))
+        return sorted(found)
+
+    @property
+    def even_seconds(self) -> float:
+        """Of the stacks, if all devices shared their kernels evenly."""
+        return math.fsum(each.times * each.seconds for each in self._works) / self._devices
+
+    @property
+    def _devices(self) -> int:
+        return math.prod(self.cluster.sizes.values())
+
+    @cached_property
+    def _works(self) -> list[_Work]:
+        return [*map(self._work, self.stacks.scans)]
+
+    def _work(self, scan: Op) -> _Work:
+        on_batch, axis, hardware = (
+            self.stacks.on_batch,
+            self.stacks.finder.axis(2),
+            self.cluster.hardware,
+        )
+        alone = {op: axis.space(op).unsharded for op in scan.walk() if not op.role}
+        times = scan.outputs[0].trips
+        seconds = math.fsum(op.trips * each.seconds(hardware) for op, each in alone.items())
+        carries = [port for port in ports_of(scan, Role.CARRY) if port in on_batch]
+        weights = [port.inputs[0] for port in ports_of(scan, Role.SCANNED) if port not in on_batch]
+        totals = [port.outputs[0] for port in ports_of(scan, Role.STACKED) if port not in on_batch]
+        largest = max(weights, key=lambda value: value.bytes, default=None)
+        return _Work(
+            scan.params["length"],
+            times,
+            seconds / times,
+            sum(bool(each.effort.flops) for each in alone.values()),
+            sum(port.inputs[0].bytes for port in carries),
+            sum(value.bytes for value in weights + totals),
+            largest is None or is_weight(largest),
+        )
+
+    def _variants(self, plain: Pipeline) -> Iterator[Pipeline]:
+        layers = min(each.layers for each in self._works)
+        for chunks in range(1, min(layers // plain.stages, _MOST_CHUNKS) + 1):
+            for lag in (1, 2) if self.cluster.backend.overlaps else (1,):
+                found = plain._replace(chunks=chunks, lag=lag)
+                each = max(found.layers_in_chunk(work.layers) for work in self._works)
+                if not found.microbatches % found.group and (lag == 1 or each <= _MOST_UNROLLED):
+                    yield found
+
+    def _seconds(self, pipeline: Pipeline, cluster: Cluster) -> float:
+        hardware, axes = cluster.hardware, cluster.sizes.expanded(pipeline.axes)
+        members, count = self._devices // pipeline.stages, pipeline.microbatches
+        between, within = cluster.rates("permute", axes), _within(cluster, axes)
+        by_rows = math.gcd(members, self.stacks.batch.size // count)
+        by_products = members // by_rows
+        total = 0.0
+        for work in self._works:
+            weights, carried = work.weights / work.layers / members, work.carried / count / members
+            layer = work.seconds / work.layers / count / members
+            layer += work.kernels * hardware.product_latency
+            layer += hardware.compute_seconds(0, _WEIGHT_PASSES * weights * by_rows)
+            if by_products > 1:
+                layer += _COLLECTIVES * (hardware.latency + carried * (by_products - 1) / within)
+            if by_rows > 1:
+                layer = _beside(layer, hardware.latency + weights * (by_rows - 1) / within, cluster)
+            each = pipeline.layers_in_chunk(work.layers)
+            send = between.latency + carried / between.bandwidth
+            tick = _beside(each * layer, send, cluster) if pipeline.lag > 1 else each * layer + send
+            seconds = pipeline.ticks * tick + count * send  # the last stage's results are spread
+            if not work.in_place or each * pipeline.stages != work.layers:
+                seconds += work.weights / self._devices / between.bandwidth / 2
+            total += work.times * seconds
+        return total
+
+    def _on(self, axes: Axes) -> Cluster:
+        sizes = self.cluster.sizes.split(axes)
+        assert sizes
+        return self.cluster.on(sizes)
+
+    def _axes(self, stages: int) -> Axes:
+        """Those that leave each stage the fastest links."""
+        scan, sizes = min(self.stacks.scans, key=lambda x: x.params["length"]), self.cluster.sizes
+        if stages > scan.params["length"]:
+            raise NoPipeline(
+                f"the stack at {scan.origin.source()} has only {scan.params['length']} layers. "
+                "Give fewer stages."
+            )
+        pinned = {
+            axis: op
+            for each in self.stacks.scans
+            for op in each.walk()
+            for pin in op.pins
+            for axis in sizes.expanded(pin.layout.axes)
+        }
+        free = [axis for axis in sizes.sharding_axes if axis not in pinned]
+        found = [axes for i in range(len(free)) if (axes := self._major_parts(stages, free[i:]))]
+        if found:
+            return min(found, key=lambda axes: (-_within(self._on(axes), axes), len(axes)))
+        if pinned and self._major_parts(stages, sizes.sharding_axes):
+            raise NoPipeline(
+                f"the {described(next(iter(pinned.values())))} shards a layer over the axes that "
+                'the stages would need. Leave them one, or pass constraints="ignore".'
+            )
+        whole = " of whole axes" * (not self.may_split)
+        raise NoPipeline(
+            f"the mesh {sizes.whole} has no part{whole} with {stages} devices. Give a number that "
+            "divides it."
+        )
+
+    def _major_parts(self, stages: int, axes: Sequence[str]) -> Axes:
+        """As much of each axis in turn as divides the stages. Empty if that is not all of them."""
+        sizes, found = self.cluster.sizes, []
+        for axis in axes:
+            size, part = math.gcd(stages, sizes[axis]), sizes.part(axis)
+            if size > 1 and (self.may_split or size == part.size):
+                found.append(SubAxis(part.whole, size, part.span // size).name(sizes[part.whole]))
+                stages //= size
+        finer = sizes.split(found)
+        return (
+            tuple(found) if stages == 1 and finer and len(finer.sharding_axes) <= MOST_AXES else ()
+        )
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if not number % each]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def _within(cluster: Cluster, axes: Axes) -> float:
+    """The bandwidth of a gather on one stage."""
+    others = tuple(axis for axis in cluster.sizes.sharding_axes if axis not in axes)
+    return cluster.rates("all_gather", others).bandwidth if others else math.inf
+
+
+def _beside(computing: float, sending: float, cluster: Cluster) -> float:
+    if not cluster.backend.overlaps:
+        return computing + sending
+    return max(computing + CONTENTION * sending, sending)

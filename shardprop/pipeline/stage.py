@@ -1,0 +1,144 @@
+"""What the ticks are made of: a region in which each stage has its own values, loops, and slots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+
+from shardprop.frontend.builder import traced_on
+from shardprop.frontend.manual import at_least, bar_divergent_regions
+from shardprop.ir.graph import Block, Op, Role, Use, Value, port
+from shardprop.passes.scans import PortMaker, close_over, close_scan, new_scan
+from shardprop.passes.scope import Scope, integers
+from shardprop.pipeline.timetable import Pipeline
+from shardprop.resharding.arrays import is_key
+from shardprop.sharding.layout import Axes, Layout, Pin
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Stages:
+    """A region like the user's `shard_map`. Outside it, the stages' own values lie one after
+    another in the first dimension. Any other value that it reads is the same on all."""
+
+    def __init__(self, outside: Scope, pipeline: Pipeline) -> None:
+        self.outside, self.pipeline = outside, pipeline
+        self.scope = Scope(outside.origin)
+        self._entries: list[Op] = []
+
+    def own(self, value: Value) -> Value:
+        block = value.like((value.shape[0] // self.pipeline.stages, *value.shape[1:]))
+        return self._enter(value, block, self._by_stage(value))
+
+    def number(self) -> Value:
+        return self._traced(self.scope, partial(lax.axis_index, self.pipeline.axes))
+
+    def sent(self, scope: Scope, value: Value, reverse: bool) -> Value:
+        """What the stage before has sent."""
+
+        def send(x: Any) -> Any:
+            if is_key(x.dtype):
+                data = send(jax.random.key_data(x))
+                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+            return lax.ppermute(x, self.pipeline.axes, self.pipeline.sends(reverse))
+
+        return self._traced(scope, send, value)
+
+    def finish(self, results: Mapping[Key, Value], mesh: Axes) -> dict[Key, Value]:
+        """Add the region, and return its results as they are outside."""
+        exits = []
+        for value in results.values():
+            whole = value.like((value.shape[0] * self.pipeline.stages, *value.shape[1:]))
+            pins = _free(value), self._by_stage(whole)
+            exits.append(self._port(value, whole, Role.EXIT, pins))
+        body = Block([], self.scope.ops, [Use(each, 0) for each in exits])
+        known = [each.outputs[0] for each in self._entries]
+        close_over(body, lambda value: self._enter(value, value.like(), _free(value)), known)
+        body.params = [each.outputs[0] for each in self._entries]
+        bar_divergent_regions(body, mesh)
+        inputs, outputs = [x.inputs[0] for x in self._entries], [x.outputs[0] for x in exits]
+        region = Op("manual", inputs, outputs, {"barred": self.pipeline.axes}, self.outside.origin)
+        region.ports, region.blocks = self._entries + exits, [body]
+        region.feeds = [Use(each, 0) for each in self._entries]
+        self.outside.ops.append(region)
+        return dict(zip(results, outputs))
+
+    def _traced(self, scope: Scope, fn: Callable[..., Any], *operands: Value) -> Value:
+        # Any sizes will do that multiply to the stages.
+        first, *others = self.pipeline.axes
+        axes = [(first, self.pipeline.stages), *((axis, 1) for axis in others)]
+        return scope.inline(traced_on(fn, operands, axes=axes), *operands)[0]
+
+    def _by_stage(self, value: Value) -> Pin:
+        return at_least(Layout.plain([self.pipeline.axes, *[()] * (len(value.shape) - 1)]))
+
+    def _enter(self, value: Value, block: Value, pin: Pin) -> Value:
+        self._entries.append(self._port(value, block, Role.ENTER, (pin, _free(block))))
+        return block
+
+    def _port(self, operand: Value, result: Value, role: Role, pins: Sequence[Pin]) -> Op:
+        made = port([operand], [result], self.outside.origin, role)
+        # A gradient's terms may wait from round to round.
+        made.pins, made.params = pins, {"passes_sums": True}
+        return made
+
+
+def _free(value: Value) -> Pin:
+    return Pin.free(len(value.shape))
+
+
+Trip = Callable[[Scope, Value, dict[Key, Value], list[Value]], dict[Key, Value]]
+
+
+def loop(
+    scope: Scope,
+    length: int,
+    state: Mapping[Key, Value],
+    trip: Trip[Key],
+    stacks: Sequence[Value] = (),
+    reverse: bool = False,
+) -> dict[Key, Value]:
+    """Add a scan. `trip` takes the trip's number, the state and a layer of each stack."""
+    scan = new_scan(scope.origin, length, reverse)
+    ports = PortMaker(scan)
+    carries = {key: ports.carry(value) for key, value in state.items()}
+    number, layers = ports.layer(integers(range(length))), [*map(ports.layer, stacks)]
+    current = {key: carry.outputs[0] for key, carry in carries.items()}
+    following = trip(Scope(scope.origin, scan.blocks[0].ops), number, current, layers)
+    for key, carry in carries.items():
+        carry.inputs[1] = following[key]
+    close_scan(scan)
+    scope.ops.append(scan)
+    return {key: carry.outputs[1] for key, carry in carries.items()}
+
+
+def unrolled_loop(
+    scope: Scope,
+    length: int,
+    state: Mapping[Key, Value],
+    trip: Trip[Key],
+    stacks: Sequence[Value] = (),
+    reverse: bool = False,
+) -> dict[Key, Value]:
+    """The same trips, one after another in this block."""
+    current = dict(state)
+    for number in map(integers, range(length)[:: -1 if reverse else 1]):
+        layers = [read_slot(scope, stack, number) for stack in stacks]
+        current = trip(replace(scope), number, current, layers)
+    return current
+
+
+def read_slot(scope: Scope, buffer: Value, *indices: Value) -> Value:
+    return scope.emit("read_slot", [buffer, *indices], buffer.like(buffer.shape[len(indices) :]))
+
+
+def write_slot(
+    scope: Scope, buffer: Value, value: Value, wanted: Value, indices: Sequence[Value], adds: bool
+) -> Value:
+    """The buffer, with the value in a slot or added to it, if that is `wanted`."""
+    return scope.emit("write_slot", [buffer, value, wanted, *indices], buffer.like(), adds=adds)
