@@ -116,6 +116,9 @@ def fusion_of(program: Program, placed: Set[ShardedValue]) -> Fusion:
         elif work is Work.IN_PLACE:
             fusion.stored.update(each.inputs[:1])
         fusion.placed.update(x for x, result in _overwritten(each) if result in fusion.placed)
+        fusion.placed.update(
+            x for x, result in _updated(each) if result in fusion.placed and x not in fusion.readers
+        )
         for x in set(each.inputs):
             fusion.readers[x] = fusion.readers.get(x, 0) + reads
     return fusion
@@ -130,6 +133,13 @@ def _overwritten(each: Instruction) -> Iterable[tuple[ShardedValue, ShardedValue
     if isinstance(each, WriteLayer | Patch) or is_renaming(each) or reduces_in_place(each):
         return [(each.inputs[0], each.outputs[0])]
     return ()
+
+
+def _updated(each: Instruction) -> Iterable[tuple[ShardedValue, ShardedValue]]:
+    """Those that share one too, unless something reads them later."""
+    if isinstance(each, Scan):
+        return [(x.first, x.last) for x in each.carries]
+    return [(each.inputs[0], each.outputs[0])] if work_of(each) is Work.IN_PLACE else ()
 
 
 def _backward(program: Program) -> Iterator[Instruction]:

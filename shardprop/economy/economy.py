@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,6 +34,7 @@ _DEAR = 0.05  # of the step: rewrites that cost less are not worth another searc
 # many launches take. Both are guesses, which keep most plans from paying for the look.
 _WAITING = 0.15
 _LAUNCHES = 1000
+_PIPELINE_GAIN = 0.05  # of the step: for less, a plan is better simple
 
 
 @dataclass(repr=False)
@@ -55,16 +57,27 @@ class Economy:
                 return self._staging.forced(limit)
             except NoPipeline as refusal:
                 raise ShardingError(f"{stages=} is not possible: {refusal}") from None
+        if stages == 1 or self.allowed.microbatches == 1:
+            return self._without_stages(limit)
+        # What beats the plan under no limit saves the search for one that fits.
+        if self._needs_room(limit) and (found := self._pipeline(self._roomy, limit, excess=0)):
+            return found
         found = self._without_stages(limit)
-        if stages is None and self.allowed.microbatches != 1 and self._mostly_waits(found):
-            return self._staging.faster_than(found, limit)
-        return found
+        return self._pipeline(found, limit, found.rank(limit or math.inf)[0]) or found
 
-    def _mostly_waits(self, trial: Trial) -> bool:
-        """Whether a pipeline, with its bubble and its many launches, could be faster."""
-        timeline = trial.proposal.evaluation.timeline
+    def _needs_room(self, limit: float | None) -> bool:
+        may_rewrite = self.allowed.remat or self.allowed.microbatches != 1
+        return limit is not None and may_rewrite and self._first[1].usual.peak > limit
+
+    def _pipeline(self, rival: Trial, limit: float | None, excess: float) -> Trial | None:
+        """One that clearly beats a rival which is so many bytes over the limit."""
+        timeline = rival.proposal.evaluation.timeline
         exposed = timeline.seconds - timeline.compute_seconds
-        return exposed > max(_WAITING * timeline.seconds, _LAUNCHES * self.cluster.hardware.latency)
+        if exposed <= max(_WAITING * timeline.seconds, _LAUNCHES * self.cluster.hardware.latency):
+            return None
+        seconds = (1 - _PIPELINE_GAIN) * rival.seconds
+        found = self._staging.likely_under(seconds, timeline.compute_seconds, limit)
+        return found if found and found.rank(limit or math.inf) < (excess, seconds) else None
 
     @cached_property
     def _staging(self) -> Staging:
@@ -73,8 +86,7 @@ class Economy:
 
     def _without_stages(self, limit: float | None) -> Trial:
         rewrites, search = self._first
-        may_rewrite = self.allowed.remat or self.allowed.microbatches != 1
-        if limit is None or not may_rewrite or search.usual.peak <= limit:
+        if limit is None or not self._needs_room(limit):
             return Trial(rewrites, *self.layouts(search, limit))
         roomy = self._roomy
         if roomy.peak <= limit:  # on a finer mesh

@@ -32,7 +32,7 @@ class Rewrites(NamedTuple):
 
     def applied(self, graph: Graph, cluster: Cluster) -> Graph:
         if self.pipeline:
-            graph = stacked(graph, cluster)
+            graph = stacked(graph, cluster).finder.graph
         if self.recompute:
             graph = recomputing(graph, gaps_of(graph), self.recompute)
         graph = in_pieces(graph, self.batch, cluster.backend)

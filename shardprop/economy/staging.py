@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from shardprop.economy.costs import even_costs
@@ -14,7 +14,6 @@ from shardprop.economy.timetables import Timetables
 from shardprop.economy.trials import Allowed, Trial
 from shardprop.hardware.cluster import Cluster
 from shardprop.ir.graph import Graph
-from shardprop.pieces.part import Finder
 from shardprop.pipeline.rewrite import in_stages, stacked
 from shardprop.pipeline.rounds import pairs_of
 from shardprop.pipeline.stacks import NoPipeline, Stacks
@@ -35,7 +34,6 @@ _MOST_STEPS = 4
 _ARGUMENTS = 1.5
 _WORKING = 0.15
 _AIM = 0.99  # of the limit
-_LEAST_GAIN = 0.05  # of the step: for less, a plan is better simple
 
 
 @dataclass(repr=False)
@@ -48,24 +46,22 @@ class Staging:
     may_split: bool
     search_of: Callable[[Graph], Search]
     layouts: Callable[[Search, float | None], Found]
+    _made: dict[tuple[Pipeline, float | None], Trial] = field(default_factory=dict)
 
     def forced(self, limit: float | None) -> Trial:
         """With the stages that were asked for, or raise `NoPipeline`."""
         self._stacks.check(self.allowed.microbatches or self._stacks.fewest)
         return self._best(limit, math.inf)
 
-    def faster_than(self, rival: Trial, limit: float | None) -> Trial:
-        """The rival itself, unless a pipeline clearly beats it."""
+    def likely_under(self, seconds: float, computing: float, limit: float | None) -> Trial | None:
+        """The best of any that might take so long. Without one, kernels take `computing`."""
         try:
             self._stacks.check(self.allowed.microbatches or self._stacks.fewest)
-            computing = rival.proposal.evaluation.timeline.compute_seconds
+            # At least half of what is not in the stacks is taken to stay.
             elsewhere = max(computing - self._timetables.even_seconds, 0)
-            found = self._best(limit, (1 - _LEAST_GAIN) * rival.seconds - elsewhere / 2)
+            return self._best(limit, seconds - elsewhere / 2)
         except NoPipeline:
-            return rival
-        excess, seconds = found.rank(limit or math.inf)
-        wins = (excess, seconds / (1 - _LEAST_GAIN)) < rival.rank(limit or math.inf)
-        return found if wins else rival
+            return None
 
     def _best(self, limit: float | None, slowest: float) -> Trial:
         """Of those whose stacks are estimated to take less than `slowest`."""
@@ -75,7 +71,9 @@ class Staging:
             if seconds > slowest or len(trials) == _MOST_SEARCHES:
                 break
             try:
-                trials.append(self._fitted(pipeline, limit or math.inf))
+                if (pipeline, limit) not in self._made:
+                    self._made[pipeline, limit] = self._fitted(pipeline, limit or math.inf)
+                trials.append(self._made[pipeline, limit])
                 slowest = min(slowest, _NEAR * seconds)
             except NoPipeline as failure:  # a kernel may not take so few rows
                 refusal = failure
@@ -85,7 +83,7 @@ class Staging:
 
     @cached_property
     def _stacks(self) -> Stacks:
-        return Stacks(Finder(stacked(self.written, self.cluster), self.cluster.backend))
+        return stacked(self.written, self.cluster)
 
     @cached_property
     def _timetables(self) -> Timetables:

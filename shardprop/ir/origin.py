@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sysconfig
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +47,17 @@ class Origin(NamedTuple):
         _, code, offset = self._frame()
         return _line(code, offset) if code else ""
 
+    def calls(self) -> tuple[str, ...]:
+        """The lines of the call stack, less JAX's. Each trip of a Python loop has the same."""
+        traceback = self.eqn and self.eqn.source_info.traceback
+        frames = zip(*traceback.raw_frames()) if traceback else ()
+        own = [_line(code, at) for code, at in frames if not code.co_filename.startswith(_JAX)]
+        return (*own, *(self.caller.calls() if self.caller else ()))
+
+    def is_backward(self) -> bool:
+        """Whether JAX made it for a backward pass."""
+        return bool(self.eqn) and "transpose(" in str(self.scope + self.eqn.source_info.name_stack)
+
     def library(self) -> str:
         """The installed package whose code called JAX here, or nothing if the user's own did."""
         traceback = self.eqn and self.eqn.source_info.traceback
@@ -81,6 +92,7 @@ def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES)
 
 
+@lru_cache(maxsize=1 << 12)
 def _line(code: Any, offset: int) -> str:
     line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
     return f"{code.co_filename}:{line or code.co_firstlineno}"

@@ -48,9 +48,13 @@ def reshaped(result: Value, operand: Value, origin: Origin) -> Op:
 
 def rename_operands(op: Op, names: Mapping[Value, Value]) -> None:
     if not names.keys().isdisjoint(op.inputs):
-        op.inputs = [names.get(value, value) for value in op.inputs]
-        for (port, index), value in zip(op.feeds, op.inputs):
-            port.inputs[index] = value
+        set_operands(op, [names.get(value, value) for value in op.inputs])
+
+
+def set_operands(op: Op, values: list[Value]) -> None:
+    op.inputs = values
+    for (port, index), value in zip(op.feeds, values):
+        port.inputs[index] = value
 
 
 def rename_results(block: Block, names: Mapping[Value, Value]) -> None:

@@ -49,6 +49,16 @@ class Scope:
         self.ops.append(Op(name, inputs, [result], params, self.origin).adopt_outputs())
         return result
 
+    def read_slot(self, buffer: Value, *indices: Value) -> Value:
+        return self.emit("read_slot", [buffer, *indices], buffer.like(buffer.shape[len(indices) :]))
+
+    def write_slot(self, buffer: Value, value: Value, *indices: Value) -> Value:
+        return self.emit("write_slot", [buffer, value, *indices], buffer.like())
+
+    def add_to_slot(self, buffer: Value, value: Value, wanted: Value, *indices: Value) -> Value:
+        """Unless the value is not `wanted`."""
+        return self.emit("add_to_slot", [buffer, value, wanted, *indices], buffer.like())
+
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
         return value if value.shape == tuple(shape) else self.define(value.like(shape), value)
 

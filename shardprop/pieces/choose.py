@@ -45,6 +45,10 @@ class Batch:
         if not ops:
             return None
         seed = max(ops, key=weights.__getitem__)
+        if _flops(
+            finder, seed
+        ):  # or with few rows, the optimizer's work on the weights would decide
+            weights = {op: op.trips * _flops(finder, op) for op in ops}
         reached, held = dict[_Dimension, float](), dict[_Dimension, float]()
         for each in _dimensions(finder, seed):
             count = next((n for n in range(2, each.size + 1) if each.size % n == 0), 0)
@@ -122,8 +126,11 @@ def described(op: Op) -> str:
 
 def _weight(finder: Finder, op: Op) -> float:
     """Its flops, and one for each element of its results."""
-    flops = finder.axis(2).space(op).unsharded.effort.flops
-    return op.trips * (flops + sum(value.size for value in op.outputs))
+    return op.trips * (_flops(finder, op) + sum(value.size for value in op.outputs))
+
+
+def _flops(finder: Finder, op: Op) -> float:
+    return finder.axis(2).space(op).unsharded.effort.flops
 
 
 def _dimensions(finder: Finder, op: Op) -> Iterator[_Dimension]:

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from jax import lax
 
+from shardprop import compat
 from shardprop.hardware.backend import Backend
-from shardprop.ir.graph import Block, Graph, Op, Use, Value
+from shardprop.ir.graph import Block, Graph, Op, Use, Value, is_float
 from shardprop.ir.origin import Origin
 from shardprop.passes.dead_code import drop_dead_code
 from shardprop.passes.edit import Copier
@@ -22,6 +24,7 @@ from shardprop.passes.scope import Scope, integers
 from shardprop.pieces.part import Finder, Loop
 from shardprop.pieces.piece import Pieces
 from shardprop.pieces.stacks import Stacking
+from shardprop.sums.widths import are_few
 
 
 def in_pieces(graph: Graph, loops: Sequence[Loop], backend: Backend) -> Graph:
@@ -98,5 +101,10 @@ class LoopMaker:
             return after.call(lambda stack: stack[0], ports.stack(piece))
         piece = body.cast(piece, self.pieces.total_type(value, piece))
         total = ports.carry(before.zeros(piece))
-        total.inputs[1] = body.call(lax.add, total.outputs[0], piece)
+        if is_float(piece) and not are_few(piece, self.count):
+            # As plain additions, so many terms could wait on their devices only in a wider type.
+            always = Value(compat.ShapedArray((), np.bool_), np.True_)
+            total.inputs[1] = body.add_to_slot(total.outputs[0], piece, always)
+        else:
+            total.inputs[1] = body.call(lax.add, total.outputs[0], piece)
         return after.cast(total.outputs[1], value.dtype)

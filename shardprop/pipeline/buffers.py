@@ -39,10 +39,11 @@ class Dealing(NamedTuple):
         return lax.reshape(pieces, (stages * count * chunks, each, *layer))
 
     def collected(self, shape: tuple[int, ...], buffer: Any) -> Any:
-        """`shape` is the stack's."""
+        """`shape` is the stack's. Spare slots are dropped."""
         (count, chunks, stages, each), layer = self._shape, buffer.shape[2:]
-        if count * chunks > 1:
-            buffer = jnp.moveaxis(lax.reshape(buffer, (stages, count * chunks, each, *layer)), 0, 1)
+        if len(buffer) > stages:
+            slots = lax.reshape(buffer, (stages, len(buffer) // stages, each, *layer))
+            buffer = jnp.moveaxis(slots[:, : count * chunks], 0, 1)
         if self.stacking:
             pieces = lax.reshape(buffer, (count, chunks * stages * each, *layer))
             stack = self.stacking.whole(shape[self.stacking.dim], pieces)

@@ -11,6 +11,7 @@ from shardprop.passes.scans import ports_of
 from shardprop.passes.scope import Scope, integers
 from shardprop.pieces.part import Finder
 from shardprop.pieces.piece import Pieces
+from shardprop.pipeline.roll import rolled
 from shardprop.pipeline.rounds import in_rounds, pairs_of
 from shardprop.pipeline.stacks import Stacks
 from shardprop.pipeline.ticks import Kind, Ticks
@@ -19,9 +20,16 @@ from shardprop.pipeline.totals import totals_apart
 from shardprop.sharding.layout import Layout
 
 
-def stacked(graph: Graph, cluster: Cluster) -> Graph:
-    """The same program, with its layers in scans that can be cut in micro-batches."""
-    return totals_apart(Stacks(Finder(graph, cluster.backend)), cluster.backend)
+def stacked(graph: Graph, cluster: Cluster) -> Stacks:
+    """Those of the same program, with its layers in scans that can be cut in micro-batches."""
+    stacks = Stacks(Finder(graph, cluster.backend))
+    graph, between = rolled(stacks)
+    if graph is not stacks.finder.graph:
+        stacks = Stacks(Finder(graph, cluster.backend))
+    if (graph := totals_apart(stacks)) is not stacks.finder.graph:
+        stacks = Stacks(Finder(graph, cluster.backend))
+    stacks.between = between
+    return stacks
 
 
 def in_stages(graph: Graph, pipeline: Pipeline, cluster: Cluster) -> Graph:

@@ -21,9 +21,10 @@ class NoPipeline(ShardingError):
 
 @dataclass
 class Stacks:
-    """Those of the finder's graph."""
+    """Those of the finder's graph. `between` is an operation that kept like layers unrolled."""
 
     finder: Finder
+    between: Op | None = None
 
     @cached_property
     def batch(self) -> Batch:
@@ -77,6 +78,12 @@ class Stacks:
 
     def check(self, count: int) -> tuple[Loop | None, list[Part]]:
         """The same, or raise."""
+        if not self.scans and self.between:
+            raise NoPipeline(
+                f"the {described(self.between)} stands between the layers' operations, and needs "
+                "the whole batch or is not the same in each layer. Move it out of them, or leave "
+                "stages to sp.AUTO."
+            )
         if not self.scans:
             raise NoPipeline(
                 f"the heaviest operation, the {described(self.batch.seed)}, is in no stack of like "

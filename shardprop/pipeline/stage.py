@@ -107,9 +107,13 @@ def loop(
     scan = new_scan(scope.origin, length, reverse)
     ports = PortMaker(scan)
     carries = {key: ports.carry(value) for key, value in state.items()}
-    number, layers = ports.layer(integers(range(length))), [*map(ports.layer, stacks)]
     current = {key: carry.outputs[0] for key, carry in carries.items()}
-    following = trip(Scope(scope.origin, scan.blocks[0].ops), number, current, layers)
+    # XLA adds to a slot in place only if it sees that the slot that is read is the one written.
+    # It does for a carry, and not for a layer of `arange`.
+    counter = ports.carry(integers(length - 1 if reverse else 0))
+    body = Scope(scope.origin, scan.blocks[0].ops)
+    following = trip(body, counter.outputs[0], current, [*map(ports.layer, stacks)])
+    counter.inputs[1] = body.call(lax.add, counter.outputs[0], integers(-1 if reverse else 1))
     for key, carry in carries.items():
         carry.inputs[1] = following[key]
     close_scan(scan)
@@ -128,17 +132,6 @@ def unrolled_loop(
     """The same trips, one after another in this block."""
     current = dict(state)
     for number in map(integers, range(length)[:: -1 if reverse else 1]):
-        layers = [read_slot(scope, stack, number) for stack in stacks]
+        layers = [scope.read_slot(stack, number) for stack in stacks]
         current = trip(replace(scope), number, current, layers)
     return current
-
-
-def read_slot(scope: Scope, buffer: Value, *indices: Value) -> Value:
-    return scope.emit("read_slot", [buffer, *indices], buffer.like(buffer.shape[len(indices) :]))
-
-
-def write_slot(
-    scope: Scope, buffer: Value, value: Value, wanted: Value, indices: Sequence[Value], adds: bool
-) -> Value:
-    """The buffer, with the value in a slot or added to it, if that is `wanted`."""
-    return scope.emit("write_slot", [buffer, value, wanted, *indices], buffer.like(), adds=adds)

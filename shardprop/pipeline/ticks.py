@@ -26,7 +26,7 @@ from shardprop.passes.scope import Scope, integers, typed
 from shardprop.pieces.piece import Pieces
 from shardprop.pieces.stacks import Stacking
 from shardprop.pipeline.buffers import Dealing
-from shardprop.pipeline.stage import Stages, loop, read_slot, unrolled_loop, write_slot
+from shardprop.pipeline.stage import Stages, loop, unrolled_loop
 from shardprop.pipeline.timetable import Pipeline, Turn
 from shardprop.sharding.layout import Axes, Layout
 
@@ -104,6 +104,11 @@ class Ticks:
             return self.pipeline.each_round
         return self.pipeline.alive if port in self.ring else self.pipeline.microbatches
 
+    def _has_spare(self, port: Op) -> bool:
+        """A last slot takes what the bubble writes. To keep a slot's contents instead, XLA would
+        copy them."""
+        return port.role is Role.STACKED and not self.layout(port).partial
+
     def take_operands(self, scope: Scope, others: Collection[Op]) -> None:
         """Bring them into the form in which ticks read them, but for those of the `others`."""
         for port in self.scan.ports:
@@ -136,8 +141,9 @@ class Ticks:
             )
             shape = self.pipeline.stages * slots, *piece.shape
             if port.role is Role.STACKED:
+                slots = slots * self.pipeline.chunks + self._has_spare(port)
                 each = self.pipeline.layers_in_chunk(self._layers)
-                shape = shape[0] * self.pipeline.chunks, each, *piece.shape[1:]
+                shape = self.pipeline.stages * slots, each, *piece.shape[1:]
             found[Kind.BUFFER, port] = scope.zeros(typed(shape, dtype))
         return found
 
@@ -198,9 +204,13 @@ class Ticks:
         pipeline, ports = self.pipeline, self.scan.ports
 
         def slot(turn: Turn, port: Op, by_round: Collection[Op]) -> Any:
-            found = lax.rem(turn.microbatch, np.int32(self._microbatch_slots(port, by_round)))
-            is_stack = port.role in (Role.SCANNED, Role.STACKED)
-            return found * pipeline.chunks + turn.chunk if is_stack else found
+            count = self._microbatch_slots(port, by_round)
+            found = lax.rem(turn.microbatch, np.int32(count))
+            if port.role in (Role.SCANNED, Role.STACKED):
+                found = found * pipeline.chunks + turn.chunk
+            if self._has_spare(port):
+                found = lax.select(turn.is_busy, found, np.int32(count * pipeline.chunks))
+            return found
 
         def when(first: Any, number: Any, stage: Any) -> Any:
             turn = pipeline.turn(first + number, stage, self.scan.params["reverse"])
@@ -232,16 +242,23 @@ class Ticks:
             else:
                 following[Kind.RECEIVED, port] = stages.sent(scope, value, reverse)
             if key in state:
-                slot, adds = [tick.last_slots[port]], bool(self.layout(port).partial)
-                following[key] = write_slot(scope, state[key], value, tick.turn.leaves, slot, adds)
+                following[key] = self._with_last(scope, tick, port, state[key], value)
         return following | moving
+
+    def _with_last(self, scope: Scope, tick: _Tick, port: Op, buffer: Value, value: Value) -> Value:
+        """A carry's buffer, with this value if its micro-batch leaves the stack."""
+        slot, leaves = tick.last_slots[port], tick.turn.leaves
+        if self.layout(port).partial:
+            return scope.add_to_slot(buffer, value, leaves, slot)
+        kept = scope.call(lax.select, leaves, value, scope.read_slot(buffer, slot))
+        return scope.write_slot(buffer, kept, slot)
 
     def _operand(self, scope: Scope, tick: _Tick, port: Op, value: Value) -> Value:
         """A constant or a carry's first value, for this tick's micro-batch."""
         if self.layout(port).partial:
             return scope.zeros(self.pieces.like(port.outputs[0]))
         if self.layout(port).cut_axes:
-            return read_slot(scope, value, tick.slots[port])
+            return scope.read_slot(value, tick.slots[port])
         return value
 
     def _chunk(
@@ -265,7 +282,7 @@ class Ticks:
             values = known | dict(zip(weights, layers))
             values |= {port: state[Kind.OUTGOING, port] for port in self.carries}
             for port in (port for port in scanned if port not in weights):
-                values[port] = read_slot(scope, operands[port], tick.slots[port], number)
+                values[port] = scope.read_slot(operands[port], tick.slots[port], number)
             return self._layer(scope, tick, number, state, values)
 
         # No collective runs beside a loop, so a send that lags needs the layers in its own block.
@@ -289,9 +306,10 @@ class Ticks:
         is_real = self._is_real(scope, tick, number)
         for (kind, port), old in state.items():
             new = results[port]
-            if kind is Kind.BUFFER:
-                slot, adds = [tick.slots[port], number], bool(self.layout(port).partial)
-                new = write_slot(scope, old, new, tick.turn.is_busy, slot, adds)
+            if kind is Kind.BUFFER and self.layout(port).partial:
+                new = scope.add_to_slot(old, new, tick.turn.is_busy, tick.slots[port], number)
+            elif kind is Kind.BUFFER:
+                new = scope.write_slot(old, new, tick.slots[port], number)
             elif is_real:
                 new = scope.call(lax.select, is_real, new, old)
             following[kind, port] = new

@@ -7,7 +7,6 @@ does. The stack keeps each layer's sums, and a second scan finishes the work:
 
 from __future__ import annotations
 
-from shardprop.hardware.backend import Backend
 from shardprop.ir.graph import Graph, Op, Role
 from shardprop.passes.dead_code import drop_dead_code
 from shardprop.passes.edit import Copier
@@ -16,12 +15,12 @@ from shardprop.pieces.part import Finder, Part
 from shardprop.pipeline.stacks import Stacks
 
 
-def totals_apart(stacks: Stacks, backend: Backend) -> Graph:
+def totals_apart(stacks: Stacks) -> Graph:
     graph = stacks.finder.graph
     if not stacks.scans or not any(part.couplings for part in stacks.cut(stacks.fewest)[1]):
         return graph
     copy = Copier().graph(graph)
-    stacks = Stacks(Finder(copy, backend))
+    stacks = Stacks(Finder(copy, stacks.finder.backend))
     for scan, part in zip(stacks.scans, stacks.cut(stacks.fewest)[1]):
         if part.couplings and (late := _late(scan, part)):
             part.block.ops.insert(part.block.ops.index(scan) + 1, _split(scan, late))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,26 +36,39 @@ def _read_slot(op: Op) -> Rule:
     return Rule(factors | linear(op, [0]), local, work=Work.FUSED)
 
 
+def _put(buffer: Array, slot: Array, indices: Sequence[Any]) -> Array:
+    slot = lax.reshape(slot, (1,) * len(indices) + buffer.shape[len(indices) :])
+    corner = _corner(buffer, indices)
+    return lax.dynamic_update_slice(buffer, slot, corner, allow_negative_indices=False)
+
+
+def _in_place(op: Op, local: Callable[..., Array], passes: int) -> Rule:
+    """It reads its second operand, and passes so often over a slot of its first."""
+    buffer, value, *scalars = op.inputs
+    dims = range(len(value.shape))
+    whole = [*[None] * (len(buffer.shape) - len(dims)), *dims]
+    factors = label([whole, dims, *[()] * len(scalars), whole]) | linear(op, [0, 1])
+    times = 1 + passes * buffer.itemsize / (value.itemsize or 1)
+    return Rule(factors, local, work=Work.IN_PLACE, traffic=lambda shard: times * shard.bytes(1))
+
+
 @rule("write_slot")
 def _write_slot(op: Op) -> Rule:
     """Every dimension of the slot. Partial sums pass through."""
-    count, dims, adds = len(op.inputs) - 3, range(len(op.inputs[1].shape)), op.params["adds"]
+    return _in_place(op, lambda shard, buffer, x, *indices: _put(buffer, x, indices), 1)
+
+
+@rule("add_to_slot")
+def _add_to_slot(op: Op) -> Rule:
+    """Every dimension of the slot. Partial sums pass through, and count as no more terms than they
+    had: a total over micro-batches is the one sum that the function wrote."""
 
     def local(shard: Shard, buffer: Array, x: Array, wanted: Array, *indices: Array) -> Array:
-        old = _slot(buffer, indices)
-        new = lax.reshape(x, old.shape)
-        if adds:
-            new = old + new.astype(old.dtype)
         # What is not wanted may hold anything, so it is selected away, and never multiplied by 0.
-        new = lax.select(wanted, new, old)
-        return lax.dynamic_update_slice(
-            buffer, new, _corner(buffer, indices), allow_negative_indices=False
+        old = _slot(buffer, indices)
+        x = lax.reshape(x, old.shape)  # XLA adds in place only if no reshape follows
+        return _put(
+            buffer, old + lax.select(wanted, x, jnp.zeros_like(x)).astype(old.dtype), indices
         )
 
-    def traffic(shard: Shard) -> float:
-        return shard.bytes(1) * (1 + 2 * op.inputs[0].itemsize / op.inputs[1].itemsize)
-
-    whole = [*[None] * count, *dims]
-    factors = label([whole, dims, *[()] * (count + 1), whole])
-    # To the count of terms, a total over micro-batches is the one sum that the function wrote.
-    return Rule(factors | linear(op, [0, 1]), local, work=Work.IN_PLACE, traffic=traffic)
+    return _in_place(op, local, 2)
