@@ -11,6 +11,7 @@ On a back end that does not overlap, each `Wait` follows its `Start`, so all is 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -106,10 +107,12 @@ class _Simulation:
         )
         self._in_flight: dict[Start, tuple[float, list[Launch]]] = {}
         self._posted: tuple[float, list[Launch]] = 0.0, []
+        self._permuted: dict[ShardedValue, tuple[float, list[Launch]]] = {}  # still on their way
         self._halos: set[object] = set()  # sent so far. XLA sends identical ones once.
 
     def run(self, program: Program) -> Timeline:
         for each in program.instructions:
+            self._receive(each.inputs)
             if isinstance(each, Compute):
                 self._compute(each)
             elif isinstance(each, Reshard):
@@ -124,6 +127,7 @@ class _Simulation:
                 self._wait(*self._in_flight.pop(each.start))
             elif each.bodies:
                 self._region(each)
+        self._receive(list(self._permuted))
         self.timeline.seconds = self.streams.now
         self.timeline.expected_seconds += self.streams.now
         return self.timeline
@@ -171,11 +175,22 @@ class _Simulation:
     def _await_halos(self) -> None:
         self._wait(*self._posted)
 
+    def _receive(self, values: Sequence[ShardedValue]) -> None:
+        for x in values if self._permuted else ():
+            if x in self._permuted:
+                self._wait(*self._permuted.pop(x))
+
     def _drain(self) -> None:
+        self._receive(list(self._permuted))
         for end, launches in self._in_flight.values():
             self._wait(end, launches)
 
     def _compute(self, compute: Compute) -> None:
+        if compute.op.name == "ppermute" and self.cluster.backend.overlaps:
+            # Only its reader waits for it.
+            sends = [self._send(compute, x, self.cluster.seconds(x), False) for x in compute.sends]
+            self._permuted[compute.outputs[0]] = self.streams.links_free, sends
+            return
         effort, hardware = compute.strategy.effort, self.cluster.hardware
         flops = effort.flops * compute.share
         weighted = flops and flops * hardware.slowdown(effort.passes)

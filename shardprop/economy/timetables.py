@@ -141,7 +141,9 @@ class Timetables:
                 layer = _beside(layer, hardware.latency + weights * (by_rows - 1) / within, cluster)
             each = pipeline.layers_in_chunk(work.layers)
             send = between.latency + carried / between.bandwidth
-            tick = _beside(each * layer, send, cluster) if pipeline.lag > 1 else each * layer + send
+            # A stage's own collectives queue behind a send, so only its first kernel hides that.
+            beside = (each * layer if members == 1 else layer / work.kernels) * (pipeline.lag > 1)
+            tick = each * layer - beside + _beside(beside, send, cluster)
             seconds = pipeline.ticks * tick + count * send  # the last stage's results are spread
             if not work.in_place or each * pipeline.stages != work.layers:
                 seconds += work.weights / self._devices / between.bandwidth / 2
@@ -211,4 +213,4 @@ def _within(cluster: Cluster, axes: Axes) -> float:
 def _beside(computing: float, sending: float, cluster: Cluster) -> float:
     if not cluster.backend.overlaps:
         return computing + sending
-    return max(computing + CONTENTION * sending, sending)
+    return max(computing + CONTENTION * min(sending, computing), sending)

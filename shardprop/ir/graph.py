@@ -299,6 +299,11 @@ class Graph:
         return barred
 
     @cached_property
+    def staged(self) -> list[Op]:
+        """The regions that run a pipeline's ticks. Their `stack` is its layers and direction."""
+        return [region for region in self.body.regions() if "stack" in region.params]
+
+    @cached_property
     def scans(self) -> list[Op]:
         return [region for region in self.body.regions() if region.name == "scan"]
 

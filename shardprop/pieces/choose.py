@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardprop.errors import ShardingError
-from shardprop.ir.graph import Op, Value, kin
+from shardprop.ir.graph import Op, Use, Value, kin
 from shardprop.pieces.part import Finder, Loop, Part
 
 # How many devices share a dimension of an operation's tensor.
@@ -50,18 +50,21 @@ class Batch:
         ):  # or with few rows, the optimizer's work on the weights would decide
             weights = {op: op.trips * _flops(finder, op) for op in ops}
         reached, held = dict[_Dimension, float](), dict[_Dimension, float]()
+        given = dict[_Dimension, int]()
         for each in _dimensions(finder, seed):
             count = next((n for n in range(2, each.size + 1) if each.size % n == 0), 0)
             if count and (found := _batch_loop(finder, seed, each, count)):
                 reached[each] = math.fsum(weights.get(op, 0) for op in found[1].chosen)
                 held[each] = math.fsum(weights.get(op, 0) for op in found[1].inside)
+                given[each] = _argument_bytes(found[1])
         # A residual network's width reaches as far as its batch, but every layer couples it.
-        likely = list(reached)
-        for share in reached, held:
-            most = max((share[each] for each in likely), default=0)
-            likely = [each for each in likely if share[each] >= _NEARLY * most]
-        best = min(likely, key=lambda each: (each.dim, -each.size), default=None)
-        return best and Batch(seed, best, held[best] > reached[best] / 2)
+        likely = _nearly_most(list(reached), reached)
+        if separable := [each for each in likely if held[each] > reached[each] / 2]:
+            best = min(_nearly_most(separable, held), key=lambda each: (each.dim, -each.size))
+            return Batch(seed, best, True)
+        # If all are coupled, an error should blame what couples the one that no weight has.
+        coupled = min(likely, key=given.__getitem__, default=None)
+        return coupled and Batch(seed, coupled, False)
 
     @property
     def size(self) -> int:
@@ -97,6 +100,18 @@ class Batch:
                 "that for each row alone, or leave microbatches to sp.AUTO."
             )
         return (found[0],)
+
+
+def _nearly_most(among: list[_Dimension], share: Mapping[_Dimension, float]) -> list[_Dimension]:
+    most = max((share[each] for each in among), default=0)
+    return [each for each in among if share[each] >= _NEARLY * most]
+
+
+def _argument_bytes(part: Part) -> int:
+    """Of the arguments that have the part's dimension."""
+    uses = (Use(op, index) for op in part.chosen for index in range(len(op.inputs)))
+    cut = {use.value for use in uses if use.value.name and part.layout(use, use.value).cut_axes}
+    return sum(value.bytes for value in cut)
 
 
 def _ways(finder: Finder, seed: Op, dimension: _Dimension, count: int) -> list[Loop]:

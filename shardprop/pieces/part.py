@@ -247,6 +247,17 @@ def _expands(strategy: Strategy) -> bool:
     return sum(size for size, layout in operands if layout.cut_axes) <= result[0]
 
 
+def _summing(part: Part, value: Value) -> Op:
+    """The operation that sums over the pieces, of whose result this partial sum is made."""
+    while True:
+        assert value.producer
+        op = value.producer.op
+        terms = [x for x in op.inputs if part.layout(x.producer, x).partial]
+        if op.role or not terms:
+            return op
+        value = terms[0]
+
+
 def _coupling(part: Part, op: Op, inside: Collection[Value], unsafe: Collection[Op]) -> Op | None:
     """What keeps an operation or a region out of the loop, which makes the `inside` values."""
     if op.has_effects or op.name == "manual":
@@ -263,7 +274,7 @@ def _coupling(part: Part, op: Op, inside: Collection[Value], unsafe: Collection[
                 part.layout(use, value),
             )
             if made.partial and value.producer and (use in fed or made != wanted):
-                return value.producer.op  # it sums over the pieces, and the total is needed
+                return _summing(part, value)  # the total is needed
             if made != wanted and (made.cut_axes or (wanted.partial and not is_zero(value))):
                 return each
     return None

@@ -151,6 +151,7 @@ class _Roller:
     def __init__(self, block: Block, free: set[Op], flops: dict[Op, float], by_line: bool) -> None:
         self.block, self.free, self.flops, self.by_line = block, free, flops, by_line
         self.between: Op | None = None
+        self._most = 0
 
     def run(self) -> bool:
         """Whether there was any."""
@@ -192,7 +193,8 @@ class _Roller:
             families = matcher.families(seed) if seed[1:] else []
             layers = _Layers(matcher, families)
             if obstacle := families and layers.obstacle(self.block):
-                self.between = self.between or obstacle
+                if len(families) > self._most:  # the nearest miss
+                    self.between, self._most = obstacle, len(families)
             elif layers.has_carry():
                 yield layers
 

@@ -26,8 +26,8 @@ class Stages:
     """A region like the user's `shard_map`. Outside it, the stages' own values lie one after
     another in the first dimension. Any other value that it reads is the same on all."""
 
-    def __init__(self, outside: Scope, pipeline: Pipeline) -> None:
-        self.outside, self.pipeline = outside, pipeline
+    def __init__(self, outside: Scope, pipeline: Pipeline, scan: Op) -> None:
+        self.outside, self.pipeline, self.scan = outside, pipeline, scan
         self.scope = Scope(outside.origin)
         self._entries: list[Op] = []
 
@@ -38,14 +38,16 @@ class Stages:
     def number(self) -> Value:
         return self._traced(self.scope, partial(lax.axis_index, self.pipeline.axes))
 
-    def sent(self, scope: Scope, value: Value, reverse: bool) -> Value:
+    def sent(self, scope: Scope, value: Value) -> Value:
         """What the stage before has sent."""
 
         def send(x: Any) -> Any:
             if is_key(x.dtype):
                 data = send(jax.random.key_data(x))
                 return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-            return lax.ppermute(x, self.pipeline.axes, self.pipeline.sends(reverse))
+            return lax.ppermute(
+                x, self.pipeline.axes, self.pipeline.sends(self.scan.params["reverse"])
+            )
 
         return self._traced(scope, send, value)
 
@@ -62,7 +64,9 @@ class Stages:
         body.params = [each.outputs[0] for each in self._entries]
         bar_divergent_regions(body, mesh)
         inputs, outputs = [x.inputs[0] for x in self._entries], [x.outputs[0] for x in exits]
-        region = Op("manual", inputs, outputs, {"barred": self.pipeline.axes}, self.outside.origin)
+        stack = self.scan.params["length"], self.scan.params["reverse"]
+        params = {"barred": self.pipeline.axes, "stack": stack}
+        region = Op("manual", inputs, outputs, params, self.scan.origin)
         region.ports, region.blocks = self._entries + exits, [body]
         region.feeds = [Use(each, 0) for each in self._entries]
         self.outside.ops.append(region)

@@ -180,7 +180,7 @@ class Ticks:
     ) -> State:
         """So many ticks. `given` are the operands that `take_operands` left. A carry that has none
         is not started in these ticks."""
-        stages = Stages(scope, self.pipeline)
+        stages = Stages(scope, self.pipeline, self.scan)
         inside, operands = stages.scope, {**self._operands, **given}
         for port in ports_of(self.scan, Role.SCANNED):
             operands[port] = stages.own(operands[port])
@@ -224,9 +224,9 @@ class Ticks:
     def _tick(
         self, scope: Scope, stages: Stages, tick: _Tick, state: State, operands: Mapping[Op, Value]
     ) -> State:
-        reverse, following = self.scan.params["reverse"], dict(state)
+        following = dict(state)
         for port in self.carries if self.pipeline.lag > 1 else ():
-            following[Kind.RECEIVED, port] = stages.sent(scope, state[Kind.OUTGOING, port], reverse)
+            following[Kind.RECEIVED, port] = stages.sent(scope, state[Kind.OUTGOING, port])
         moving = {key: x for key, x in state.items() if key[1].role is Role.STACKED}
         for port in self.carries:
             value = state[Kind.RECEIVED, port]
@@ -240,7 +240,7 @@ class Ticks:
             if self.pipeline.lag > 1:
                 following[Kind.OUTGOING, port] = value
             else:
-                following[Kind.RECEIVED, port] = stages.sent(scope, value, reverse)
+                following[Kind.RECEIVED, port] = stages.sent(scope, value)
             if key in state:
                 following[key] = self._with_last(scope, tick, port, state[key], value)
         return following | moving

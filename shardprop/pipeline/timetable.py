@@ -16,6 +16,7 @@ alive. The pipeline does not drain in between. Four rounds of one, with `'` for 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,6 +112,15 @@ class Pipeline(NamedTuple):
             (place == 0) & (lap == 0),
             is_busy & (place == self.stages - 1) & (lap == self.chunks - 1),
         )
+
+    def order(self) -> Iterator[tuple[int, bool]]:
+        """The ticks of both passes as they run, each with whether it is backward."""
+        each, idle = self.each_round * self.chunks, self.idle_ticks
+        yield from ((tick, False) for tick in range(idle))
+        for first in range(0, self.busy_ticks, each):
+            yield from ((idle + first + tick, False) for tick in range(each))
+            yield from ((first + tick, True) for tick in range(each))
+        yield from ((self.busy_ticks + tick, True) for tick in range(idle))
 
     def sends(self, reverse: bool) -> list[tuple[int, int]]:
         """From each stage to the next."""

@@ -79,6 +79,14 @@ class Saving(NamedTuple):
     seconds: float
 
 
+class Stack(NamedTuple):
+    """A pass over layers that runs as a pipeline. A backward pass is in `reverse`."""
+
+    source: str
+    layers: int
+    reverse: bool
+
+
 class Span(NamedTuple):
     """A time in the step, in which each loop runs one trip."""
 
@@ -103,6 +111,7 @@ class Details(NamedTuple):
     interior_first: bool
     rewrites: Rewrites
     savings: Sequence[Saving]  # dearest first
+    stacks: Sequence[Stack]
 
     @property
     def interior(self) -> list[Operation]:

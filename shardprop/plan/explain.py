@@ -53,6 +53,7 @@ class Explainer:
     ) -> None:
         self.graph, self.chosen, self.result_paths = graph, chosen, result_paths
         self.sizes = sizes
+        self._staged = {op for region in graph.staged for op in region.walk()}
 
     def name(self, value: Value) -> str:
         """The argument that a value is, or is a cast, a view or a layer of."""
@@ -87,6 +88,9 @@ class Explainer:
             return self._resharded(result.owner.value, instruction.step, result.owner)
         if op.name == "while":
             reason = f"a vmapped loop communicates, so {over} must agree on when it ends"
+        elif op in self._staged and op.name == "ppermute":
+            what = self._subject(op.inputs[0], instruction.inputs[0].layout)
+            reason = f"{what} goes on to the pipeline's next stage"
         elif op.outside or op.name in COLLECTIVES:
             library = op.origin.library()
             owner = f"{library}'s" if library else "your own"
@@ -178,6 +182,10 @@ class Explainer:
                 else:
                     pending += [(v.producer.op, False) for v in large if v.producer]
 
+    def _is_from_stages(self, op: Op) -> bool:
+        """Whether it takes the last stage's part of what they all return."""
+        return op.name == "dynamic_slice" and any(op.origin is x.origin for x in self.graph.staged)
+
     def _summed(self, value: Value, axis: str, over: str) -> tuple[str, str]:
         """Follow a partial sum back to the operation that split the sum."""
         pending, seen = deque([value]), {value}
@@ -188,6 +196,8 @@ class Explainer:
             factor = next(
                 (strategy.space.factors[c.factor] for c in strategy.claims if c.axis == axis), None
             )
+            if factor and factor.places and self._is_from_stages(op):
+                return op.origin.source(), "the last stage's results are spread over " + over
             if factor and factor.places and maker.index in factor.partial:
                 operands = [place.tensor for place in factor.places]
                 named = next((t for t in operands if self.name(op.inputs[t])), operands[0])
@@ -202,6 +212,8 @@ class Explainer:
 
 
 def _noun(op: Op) -> str:
+    if op.params.get("passes_sums") or op.name.endswith("_slot"):
+        return "pipeline"
     if op.role:
         return _PORTS[op.role]
     return _OPERATIONS.get(op.name, op.name)

@@ -20,7 +20,17 @@ from shardprop.errors import ShardingError
 from shardprop.hardware.rates import Hardware
 from shardprop.pieces.part import Loop
 from shardprop.pipeline.timetable import Pipeline
-from shardprop.plan.data import Collective, Details, Held, Operation, PlanData, Saving, Span, Tensor
+from shardprop.plan.data import (
+    Collective,
+    Details,
+    Held,
+    Operation,
+    PlanData,
+    Saving,
+    Span,
+    Stack,
+    Tensor,
+)
 from shardprop.remat.curve import Recompute
 from shardprop.sharding.layout import Cut, Layout, Sizes
 from shardprop.sharding.mesh import sharding_for
@@ -88,7 +98,7 @@ def load(path: str | os.PathLike[str], kind: type[_Kind]) -> _Kind:
         if version <= 5:
             _from_version_5(document)
         if version <= 6:
-            document |= {"stages": 1, "pipeline": None}
+            document |= {"stages": 1, "pipeline": None, "stacks": []}
         return _decode(document, _relocator(lambda file: os.path.normpath(folder / file)), kind)
     except (KeyError, TypeError, ValueError) as failure:
         raise ShardingError(f"{path} is not a whole plan: {failure!r}. {_REMEDY}") from None
@@ -216,6 +226,7 @@ def _encode(plan: PlanData, relocate: _Relocate) -> dict[str, Any]:
         "recompute": [each._asdict() for each in details.rewrites.recompute],
         "loops": [each._asdict() for each in (*details.rewrites.batch, *details.rewrites.parts)],
         "pipeline": details.rewrites.pipeline and details.rewrites.pipeline._asdict(),
+        "stacks": [each._asdict() | {"source": relocate(each.source)} for each in details.stacks],
         "unroll": list(details.unroll),
         "prefetch": details.prefetch,
         "interior_first": details.interior_first,
@@ -316,6 +327,7 @@ def _decode(document: dict[str, Any], relocate: _Relocate, kind: type[_Kind]) ->
         document["interior_first"],
         _rewrites(document),
         [Saving(**each | {"source": relocate(each["source"])}) for each in document["savings"]],
+        [Stack(**each | {"source": relocate(each["source"])}) for each in document["stacks"]],
     )
     copied = (
         "function",

@@ -13,7 +13,7 @@ from shardprop.cost.memory import Buffer
 from shardprop.economy.rewrites import Rewrites
 from shardprop.ir.digest import digest
 from shardprop.ir.graph import Graph, Op, Use, Value
-from shardprop.plan.data import Collective, Details, Held, Operation, Tensor
+from shardprop.plan.data import Collective, Details, Held, Operation, Stack, Tensor
 from shardprop.plan.explain import Explainer
 from shardprop.plan.savings import recomputed_flops, savings
 from shardprop.plan.spans import drawn_spans, kernel_seconds
@@ -125,6 +125,11 @@ class Recorder:
             decisions.interior_first,
             self.rewrites,
             savings(self.graph, timeline, self._result),
+            [
+                *dict.fromkeys(
+                    Stack(x.origin.source(), *x.params["stack"]) for x in self.graph.staged
+                )
+            ],
         )
 
     def _result(self, op: Op) -> tuple[int, str]:

@@ -68,7 +68,7 @@ def savings(
         totals = (math.fsum(runs[op][i] for op in ops) for i in (0, 1))
         found.append(Saving("recomputed", source, dearest.name, times, *totals))
     for scan in graph.scans:
-        if kind := scan.params.get("pieces"):
+        if (kind := scan.params.get("pieces")) and kind != "rounds":
             inside = [op for op in scan.walk() if not op.role]
             runs = _runs(timeline, set(inside))
             totals = (math.fsum(each[i] for each in runs.values()) for i in (0, 1))

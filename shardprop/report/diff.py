@@ -42,8 +42,14 @@ def _lines(old: PlanData, new: PlanData) -> Iterator[str]:
         return
     if old.microbatches != new.microbatches:
         yield f"microbatches: {old.microbatches} -> {new.microbatches}"
-    if old.details.rewrites != new.details.rewrites:  # the operations then do not pair up
+    if old.stages != new.stages:
+        yield f"stages: {old.stages} -> {new.stages}"
+    ours, theirs = old.details.rewrites, new.details.rewrites
+    if ours.pipeline != theirs.pipeline and old.stages == new.stages:
+        yield "the pipeline has another timetable"
+    if ours._replace(pipeline=None) != theirs._replace(pipeline=None):
         yield "other values are recomputed, or other parts run in pieces"
+    if ours != theirs:  # the operations then do not pair up
         return
     if _overlap(old) != _overlap(new):
         yield "collectives overlap with kernels in another way"

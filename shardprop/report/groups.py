@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from shardprop.pipeline.timetable import Pipeline
 from shardprop.plan.data import Collective, Held, PlanData, Saving, Tensor
 from shardprop.units import show_bytes, show_flops, show_seconds
 
@@ -125,15 +126,35 @@ def totals(plan: PlanData) -> dict[str, str]:
         "peak": show_bytes(plan.peak_bytes) + limit,
         "products": show_flops(plan.flops),
     }
+    if pipeline := plan.details.rewrites.pipeline:
+        found["pipeline"] = _pipeline(plan, pipeline)
     if plan.details.savings:
         found["saving"] = _savings(plan)
     return found
 
 
+def _pipeline(plan: PlanData, pipeline: Pipeline) -> str:
+    short, stacks = shortener(plan), plan.details.stacks
+    places = dict.fromkeys(f"the {each.layers} layers at {short(each.source)}" for each in stacks)
+    found = [
+        f"{pipeline.stages} stages over {' and '.join(pipeline.axes)}, for {' and '.join(places)}",
+        f"{pipeline.microbatches} micro-batches"
+        if pipeline.microbatches > 1
+        else "no micro-batches",
+    ]
+    if pipeline.alive < pipeline.microbatches:
+        found[-1] += f", {pipeline.alive} alive at once"
+    if pipeline.chunks > 1:
+        found.append(f"interleaved {pipeline.chunks} times")
+    if pipeline.lag > 1:
+        found.append("sends overlap")
+    return "; ".join([*found, f"bubble {pipeline.bubble:.0%}"])
+
+
 def _savings(plan: PlanData) -> str:
     kinds = [each.kind for each in plan.details.savings]
     again = math.fsum(each.seconds for each in plan.details.savings if each.kind == "recomputed")
-    found = [f"{plan.microbatches} micro-batches"] if plan.microbatches > 1 else []
+    found = [f"{plan.microbatches} micro-batches"] if "microbatches" in kinds else []
     if count := kinds.count("pieces"):
         found.append("1 part in pieces" if count == 1 else f"{count} parts in pieces")
     if plan.recomputed_flops:

@@ -10,6 +10,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shardprop.plan.data import PlanData, Tensor
 from shardprop.plan.file import as_json, write_atomically
 from shardprop.report import groups
@@ -18,6 +20,7 @@ from shardprop.units import show_bytes, show_seconds
 
 _CONTEXT = 2  # lines shown around each one that has operations
 _MOST_HELD = 8
+_MOST_CELLS = 4096  # of a pipeline's drawing
 
 
 def to_html(plan: PlanData, path: str | os.PathLike[str] | None) -> str:
@@ -51,6 +54,21 @@ def _tensor(name: str, tensor: Tensor, mesh: Sizes) -> dict[str, Any]:
     }
 
 
+def _pipeline(plan: PlanData) -> dict[str, Any] | None:
+    """The first stack's ticks. Each has, for each stage, its micro-batch and chunk, or None."""
+    pipeline, stacks = plan.details.rewrites.pipeline, plan.details.stacks
+    if not pipeline:
+        return None
+    trains = any(each.reverse != stacks[0].reverse for each in stacks)
+    order = [(tick, backward) for tick, backward in pipeline.order() if trains or not backward]
+    ticks = []
+    for tick, backward in order[: _MOST_CELLS // pipeline.stages]:
+        turn = pipeline.turn(tick, np.arange(pipeline.stages), backward != stacks[0].reverse)
+        cells = zip(turn.is_busy, turn.microbatch, turn.chunk)
+        ticks.append({"backward": backward, "stages": [x if busy else None for busy, *x in cells]})
+    return {"ticks": ticks, "all": len(order), "chunks": pipeline.chunks}
+
+
 def _data(plan: PlanData) -> dict[str, Any]:
     details, short_source = plan.details, groups.shortener(plan)
     collectives = [
@@ -78,6 +96,7 @@ def _data(plan: PlanData) -> dict[str, Any]:
     ]
     return {
         "timeline": spans,
+        "pipeline": _pipeline(plan),
         "heading": groups.heading(plan),
         "totals": groups.totals(plan),
         "warnings": groups.warnings(plan),

@@ -36,6 +36,27 @@ function showTimeline() {
   }
 }
 
+function showPipeline() {
+  byId("stages").hidden = !plan.pipeline;
+  if (!plan.pipeline) return;
+  const { ticks, all, chunks } = plan.pipeline;
+  const svg = byId("pipeline");
+  const [width, height] = [Math.min(1120 / ticks.length, 40), 20];
+  svg.setAttribute("viewBox", `0 0 1200 ${height * ticks[0].stages.length}`);
+  ticks[0].stages.forEach((_, stage) => add(svg, "text", { x: 0, y: height * stage + 14 }, `stage ${stage}`));
+  ticks.forEach((tick, column) => {
+    const pass = tick.backward ? "backward" : "forward";
+    tick.stages.forEach((cell, stage) => {
+      if (!cell) return;
+      const [microbatch, chunk] = cell;
+      const box = { class: pass, x: 76 + column * width, y: height * stage, width, height, opacity: 1 - (0.5 * chunk) / chunks };
+      add(add(svg, "rect", box), "title", {}, `micro-batch ${microbatch}, ${pass}${chunks > 1 ? `, chunk ${chunk}` : ""}`);
+      if (width > 14) add(svg, "text", { class: "microbatch", x: box.x + width / 2, y: box.y + 14 }, microbatch);
+    });
+  });
+  if (ticks.length < all) byId("ticks").textContent = `These are the first ${ticks.length} ticks of ${all}.`;
+}
+
 function showMemory() {
   const { profile, peak, limit, held, rest } = plan.memory;
   const svg = byId("memory");
@@ -188,6 +209,7 @@ function showSource() {
 
 showTotals();
 showTimeline();
+showPipeline();
 showMemory();
 showTensors();
 showCollectives();

@@ -49,7 +49,8 @@ def finer_meshes(graph: Graph, evaluation: Evaluation, fits: bool) -> list[Sizes
     if len(sizes.sharding_axes) >= (MOST_AXES if much else _USUAL_AXES):
         return []
     found: dict[Sizes | None, None] = {}
-    for axis in sizes.sharding_axes:
+    stages = {axis for region in graph.staged for axis in region.params["barred"]}
+    for axis in (axis for axis in sizes.sharding_axes if axis not in stages):
         size, sent = sizes[axis], list(_sending(graph, evaluation, axis))
         minors = list(_link_changes(cluster, axis)) if _total(sent) > least else []
         for small in _small_sizes(repeated + sent, size, least):
