@@ -21,6 +21,7 @@ from benchmarks.measure import Table
 SECTIONS = {
     "steps": steps.in_process,
     "gloo": gloo.across_processes,
+    "stages": gloo.with_stages,
     "predictions": steps.predictions,
     "uneven": steps.uneven,
     "fitting": fitting.on_cpus,

@@ -15,6 +15,7 @@ from examples import llama
 from shardprop.units import parse_bytes
 from tests.helpers import struct
 from tests.planned import BATCH, STATE, planned
+from tests.staged_programs import balanced, timetable
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 QUIET = "--disable-background-networking --disable-component-update --disable-sync --disable-quic"
@@ -190,3 +191,16 @@ def test_the_list_at_the_peak_adds_up_and_tells_copies_from_weights(open_page, l
     assert listed == pytest.approx(llama_plan.peak_bytes, rel=0.01)
     gathered = [t.name for t, _ in llama_plan.details.at_peak if t.name and not t.layout.cut_axes]
     assert gathered and all(name.startswith("resharded copy of state/") for name in gathered)
+
+
+def test_a_pipelines_ticks_are_drawn(open_page):
+    fn, args = balanced(True)
+    with timetable():
+        plan = sp.jit(fn, mesh=sp.cpu_mesh(x=4), stages=4, microbatches=8).plan(*args)
+    page = open_page(plan.to_html())
+    assert "bubble 27%" in page.locator("#totals").inner_text()
+    assert [page.locator(f"#pipeline .{each}").count() for each in ("forward", "backward")] == [
+        32,
+        32,
+    ]
+    assert open_page(planned().plan(STATE, BATCH).to_html()).locator("#stages").is_hidden()

@@ -427,7 +427,8 @@ def test_every_rule_is_validated():
     # XLA partitions these. Two need the mesh (see test_inner_features), and one needs a GPU.
     newer = {"_empty", "_empty_scalar", "_poisson"}  # JAX 0.10 emits none of them
     # Those of collectives need a `shard_map`: see test_shard_map.
-    elsewhere = {maker for maker in built_in if maker.__module__.endswith(".collectives")}
+    # Those of slots need a pipeline: see test_pipelines.
+    elsewhere = {x for x in built_in if x.__module__.endswith((".collectives", ".slots"))}
     unseen = {maker.__name__ for maker in built_in - seen - elsewhere} - newer
     assert unseen == {"_shard_map", "_custom_partitioning", "_cudnn_attention"}
 

@@ -40,9 +40,9 @@ def experts(x, p):
     return gates * jax.vmap(lambda y, slot: y.at[slot].get(mode="fill", fill_value=0))(slots, slot)
 
 
-def language_model(scanned=True, expert_count=0, rows=16, length=64, layers=4, words=512):
+def language_model(scanned=True, expert_count=0, rows=16, length=64, layers=4, words=512, width=32):
     """With dropout, and a mean over the tokens that a mask leaves."""
-    width, each = 32, (expert_count,) * bool(expert_count)
+    each = (expert_count,) * bool(expert_count)
     layer = dict.fromkeys("qkvo", (width, width))
     layer |= {"up": (*each, width, 4 * width), "down": (*each, 4 * width, width)}
     layer |= {"router": (width, expert_count)} if expert_count else {}
@@ -67,6 +67,21 @@ def language_model(scanned=True, expert_count=0, rows=16, length=64, layers=4, w
         return -jnp.where(text > 5, picked, 0).sum() / (text > 5).sum()
 
     return jax.value_and_grad(loss), (params, tokens((rows, length), words), jax.random.key(0))
+
+
+def training(gradient, args):
+    """A step of gradient descent on a `language_model`, with new dropout each time."""
+
+    def step(state, text):
+        params, key = state
+        loss, grads = gradient(params, text, key)
+        return (
+            jax.tree.map(lambda w, g: w - 0.1 * g, params, grads),
+            jax.random.split(key)[0],
+        ), loss
+
+    params, text, key = args
+    return step, ((params, key), text)
 
 
 def unet(batch_norm=False):

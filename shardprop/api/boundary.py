@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from shardprop.frontend.build import ArgumentSpec
 from shardprop.ir.graph import Op, Value
+from shardprop.resharding.arrays import is_key
 from shardprop.sharding.layout import Layout, Sizes
 from shardprop.sharding.mesh import AnyMesh, sharding_for
 from shardprop.sharding.storage import store, stored_shape, stored_spec, unstore
@@ -123,7 +124,13 @@ def place(
 ) -> list[Any]:
     """The leaves, with those at these indices moved to their placements."""
     plain = [index for index in which if not placements[index].spec]
-    arrays = jax.device_put([leaves[i] for i in plain], [placements[i].sharding for i in plain])
+    # JAX spreads one process's array over the others' devices, unless that is of keys.
+    keys = {i for i in plain if isinstance(leaves[i], jax.Array) and is_key(leaves[i].dtype)}
+    data = [jax.random.key_data(leaves[i]) if i in keys else leaves[i] for i in plain]
+    arrays = [
+        jax.random.wrap_key_data(x, impl=jax.random.key_impl(leaves[i])) if i in keys else x
+        for i, x in zip(plain, jax.device_put(data, [placements[i].sharding for i in plain]))
+    ]
     tensors = {i: reshard(leaves[i], spec) for i in which if (spec := placements[i].spec)}
     moved = dict(zip(plain, arrays)) | tensors
     return [moved.get(index, leaf) for index, leaf in enumerate(leaves)]

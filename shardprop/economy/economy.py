@@ -24,15 +24,16 @@ from shardprop.remat.gaps import gaps_of, scan_gaps
 from shardprop.remat.rewrite import recomputing
 from shardprop.search.fit import Search
 from shardprop.search.refine import Found
+from shardprop.search.splits import repeated_work
 
 # With no need of memory, cheap values are recomputed only if so many bytes, and this share of what
 # the scans keep, need then not be stored. A guess: less is not worth the time to plan it.
 _LEAST_BYTES = 1 << 22
 _LEAST_SHARE = 0.1
 _DEAR = 0.05  # of the step: rewrites that cost less are not worth another search. A guess.
-# Pipelines are looked at only if the kernels wait for this share of the step, and for as long as so
-# many launches take. Both are guesses, which keep most plans from paying for the look.
-_WAITING = 0.15
+# Pipelines are looked at only if waiting and repeated work take this share of the step, and as long
+# as so many launches. Both are guesses, which keep most plans from paying for the look.
+_LOST = 0.15
 _LAUNCHES = 1000
 _PIPELINE_GAIN = 0.05  # of the step: for less, a plan is better simple
 
@@ -71,12 +72,18 @@ class Economy:
 
     def _pipeline(self, rival: Trial, limit: float | None, excess: float) -> Trial | None:
         """One that clearly beats a rival which is so many bytes over the limit."""
-        timeline = rival.proposal.evaluation.timeline
-        exposed = timeline.seconds - timeline.compute_seconds
-        if exposed <= max(_WAITING * timeline.seconds, _LAUNCHES * self.cluster.hardware.latency):
+        timeline, least = (
+            rival.proposal.evaluation.timeline,
+            _LAUNCHES * self.cluster.hardware.latency,
+        )
+        if rival.seconds <= least:
+            return None
+        repeated = math.fsum(each.seconds for each in repeated_work(rival.proposal.evaluation))
+        computing = timeline.compute_seconds - repeated
+        if timeline.seconds - computing <= max(_LOST * timeline.seconds, least):
             return None
         seconds = (1 - _PIPELINE_GAIN) * rival.seconds
-        found = self._staging.likely_under(seconds, timeline.compute_seconds, limit)
+        found = self._staging.likely_under(seconds, computing, limit)
         return found if found and found.rank(limit or math.inf) < (excess, seconds) else None
 
     @cached_property

@@ -38,6 +38,7 @@ class _Work(NamedTuple):
 
     Attributes:
         kernels: of one layer.
+        carried, returned: the carries, and those of them whose last values are read.
         weights: with their gradients.
         in_place: whether the weights are arguments that can lie on their stages.
     """
@@ -47,6 +48,7 @@ class _Work(NamedTuple):
     seconds: float
     kernels: int
     carried: int
+    returned: int
     weights: int
     in_place: bool
 
@@ -110,6 +112,11 @@ class Timetables:
             seconds / times,
             sum(bool(each.effort.flops) for each in alone.values()),
             sum(port.inputs[0].bytes for port in carries),
+            sum(
+                port.inputs[0].bytes
+                for port in carries
+                if port.outputs[1] in self.stacks.finder.graph.uses
+            ),
             sum(value.bytes for value in weights + totals),
             largest is None or is_weight(largest),
         )
@@ -144,7 +151,7 @@ class Timetables:
             # A stage's own collectives queue behind a send, so only its first kernel hides that.
             beside = (each * layer if members == 1 else layer / work.kernels) * (pipeline.lag > 1)
             tick = each * layer - beside + _beside(beside, send, cluster)
-            seconds = pipeline.ticks * tick + count * send  # the last stage's results are spread
+            seconds = pipeline.ticks * tick + work.returned / members / between.bandwidth
             if not work.in_place or each * pipeline.stages != work.layers:
                 seconds += work.weights / self._devices / between.bandwidth / 2
             total += work.times * seconds

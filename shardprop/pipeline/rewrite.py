@@ -44,7 +44,7 @@ def in_stages(graph: Graph, pipeline: Pipeline, cluster: Cluster) -> Graph:
             scan,
             pipeline if scan in paired else pipeline._replace(rounds=1),
             Pieces(part, cluster.backend, traces),
-            tuple(cluster.sizes.whole),
+            cluster.sizes,
         )
         for part in parts
         for scan in part.ops

@@ -17,7 +17,7 @@ from shardprop.passes.scans import PortMaker, close_over, close_scan, new_scan
 from shardprop.passes.scope import Scope, integers
 from shardprop.pipeline.timetable import Pipeline
 from shardprop.resharding.arrays import is_key
-from shardprop.sharding.layout import Axes, Layout, Pin
+from shardprop.sharding.layout import Layout, Pin, Sizes
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -26,8 +26,9 @@ class Stages:
     """A region like the user's `shard_map`. Outside it, the stages' own values lie one after
     another in the first dimension. Any other value that it reads is the same on all."""
 
-    def __init__(self, outside: Scope, pipeline: Pipeline, scan: Op) -> None:
+    def __init__(self, outside: Scope, pipeline: Pipeline, scan: Op, sizes: Sizes) -> None:
         self.outside, self.pipeline, self.scan = outside, pipeline, scan
+        self.sizes = sizes
         self.scope = Scope(outside.origin)
         self._entries: list[Op] = []
 
@@ -51,7 +52,7 @@ class Stages:
 
         return self._traced(scope, send, value)
 
-    def finish(self, results: Mapping[Key, Value], mesh: Axes) -> dict[Key, Value]:
+    def finish(self, results: Mapping[Key, Value]) -> dict[Key, Value]:
         """Add the region, and return its results as they are outside."""
         exits = []
         for value in results.values():
@@ -62,7 +63,7 @@ class Stages:
         known = [each.outputs[0] for each in self._entries]
         close_over(body, lambda value: self._enter(value, value.like(), _free(value)), known)
         body.params = [each.outputs[0] for each in self._entries]
-        bar_divergent_regions(body, mesh)
+        bar_divergent_regions(body, tuple(self.sizes.whole))
         inputs, outputs = [x.inputs[0] for x in self._entries], [x.outputs[0] for x in exits]
         stack = self.scan.params["length"], self.scan.params["reverse"]
         params = {"barred": self.pipeline.axes, "stack": stack}
@@ -73,9 +74,7 @@ class Stages:
         return dict(zip(results, outputs))
 
     def _traced(self, scope: Scope, fn: Callable[..., Any], *operands: Value) -> Value:
-        # Any sizes will do that multiply to the stages.
-        first, *others = self.pipeline.axes
-        axes = [(first, self.pipeline.stages), *((axis, 1) for axis in others)]
+        axes = [(axis, self.sizes[axis]) for axis in self.pipeline.axes]
         return scope.inline(traced_on(fn, operands, axes=axes), *operands)[0]
 
     def _by_stage(self, value: Value) -> Pin:

@@ -28,7 +28,7 @@ from shardprop.pieces.stacks import Stacking
 from shardprop.pipeline.buffers import Dealing
 from shardprop.pipeline.stage import Stages, loop, unrolled_loop
 from shardprop.pipeline.timetable import Pipeline, Turn
-from shardprop.sharding.layout import Axes, Layout
+from shardprop.sharding.layout import Layout, Sizes
 
 
 class Kind(enum.Enum):
@@ -63,7 +63,7 @@ class Ticks:
     scan: Op
     pipeline: Pipeline
     pieces: Pieces
-    mesh: Axes
+    sizes: Sizes
     ring: Collection[Op] = ()
     firsts_by_round: Collection[Op] = ()
     lasts_by_round: Collection[Op] = ()
@@ -180,7 +180,7 @@ class Ticks:
     ) -> State:
         """So many ticks. `given` are the operands that `take_operands` left. A carry that has none
         is not started in these ticks."""
-        stages = Stages(scope, self.pipeline, self.scan)
+        stages = Stages(scope, self.pipeline, self.scan, self.sizes)
         inside, operands = stages.scope, {**self._operands, **given}
         for port in ports_of(self.scan, Role.SCANNED):
             operands[port] = stages.own(operands[port])
@@ -196,9 +196,7 @@ class Ticks:
             )
 
         own = loop(inside, count, own, tick)
-        return stages.finish(
-            {key: inside.reshape(x, shapes[key]) for key, x in own.items()}, self.mesh
-        )
+        return stages.finish({key: inside.reshape(x, shapes[key]) for key, x in own.items()})
 
     def _when(self, scope: Scope, first: Value, number: Value, stage: Value) -> _Tick:
         pipeline, ports = self.pipeline, self.scan.ports

@@ -44,7 +44,7 @@ def finer_meshes(graph: Graph, evaluation: Evaluation, fits: bool) -> list[Sizes
     `fits` in memory, only time is a reason."""
     cluster, step = evaluation.cluster, evaluation.seconds
     sizes, least = cluster.sizes, _WORTH_A_TRY * step if fits else -1
-    repeated = list(_repeated_work(evaluation))
+    repeated = list(repeated_work(evaluation))
     much = _total(repeated) > _MUCH_REPEATED * step
     if len(sizes.sharding_axes) >= (MOST_AXES if much else _USUAL_AXES):
         return []
@@ -76,7 +76,7 @@ def _factor_sizes(space: StrategySpace) -> set[int]:
     return {factor.divides or space.shapes[tensor][dim] for factor, (tensor, dim, _) in places}
 
 
-def _repeated_work(evaluation: Evaluation) -> Iterator[_Loss]:
+def repeated_work(evaluation: Evaluation) -> Iterator[_Loss]:
     """What several devices compute alike, or compute on padding."""
     hardware, sizes = evaluation.cluster.hardware, evaluation.cluster.sizes
 
