@@ -163,7 +163,6 @@ class Timetables:
         return self.cluster.on(sizes)
 
     def _axes(self, stages: int) -> Axes:
-        """Those that leave each stage the fastest links."""
         scan, sizes = min(self.stacks.scans, key=lambda x: x.params["length"]), self.cluster.sizes
         if stages > scan.params["length"]:
             raise NoPipeline(
@@ -180,7 +179,7 @@ class Timetables:
         free = [axis for axis in sizes.sharding_axes if axis not in pinned]
         found = [axes for i in range(len(free)) if (axes := self._major_parts(stages, free[i:]))]
         if found:
-            return min(found, key=lambda axes: (-_within(self._on(axes), axes), len(axes)))
+            return min(found, key=self._unfitness)
         if pinned and self._major_parts(stages, sizes.sharding_axes):
             raise NoPipeline(
                 f"the {described(next(iter(pinned.values())))} shards a layer over the axes that "
@@ -191,6 +190,19 @@ class Timetables:
             f"the mesh {sizes.whole} has no part{whole} with {stages} devices. Give a number that "
             "divides it."
         )
+
+    def _unfitness(self, axes: Axes) -> tuple[float, ...]:
+        """Best are those along which the user has pinned the layers, and then those that leave a
+        stage the fastest links, and that other pins do not use."""
+        cluster, layers = self._on(axes), {each.layers for each in self._works}
+        along, across = 0, 0
+        for port in self.stacks.finder.graph.arguments:
+            for pin, value in zip(port.pins, port.outputs):
+                for dim, cuts in enumerate(pin.layout.expanded(cluster.sizes).dims):
+                    if any(cut.axis in axes for cut in cuts):
+                        is_stack = not dim and value.shape[0] in layers and len(value.shape) > 2
+                        along, across = along + is_stack, across + (not is_stack)
+        return -along, -_within(cluster, axes), across, len(cluster.sizes), len(axes)
 
     def _major_parts(self, stages: int, axes: Sequence[str]) -> Axes:
         """As much of each axis in turn as divides the stages. Empty if that is not all of them."""

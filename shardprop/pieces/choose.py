@@ -63,7 +63,7 @@ class Batch:
             best = min(_nearly_most(separable, held), key=lambda each: (each.dim, -each.size))
             return Batch(seed, best, True)
         # If all are coupled, an error should blame what couples the one that no weight has.
-        coupled = min(likely, key=given.__getitem__, default=None)
+        coupled = min(reached, key=given.__getitem__, default=None)
         return coupled and Batch(seed, coupled, False)
 
     @property

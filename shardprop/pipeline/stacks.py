@@ -103,7 +103,7 @@ class Stacks:
                 raise NoPipeline(
                     f"the {described(part.couplings[0])} couples the rows of the batch of "
                     f"{self.batch.size}, and the rest of the layer waits for it. Compute that for "
-                    "each row alone, or leave stages to sp.AUTO."
+                    "each row alone, pass microbatches=1, or leave stages to sp.AUTO."
                 )
         return way, parts
 
