@@ -275,11 +275,10 @@ def _search(request: Request, graph: Graph, cluster: Cluster, share: float) -> _
     budget = None if request.limit is None else request.limit * share
     prefetch = int(min(_MOST_BUCKET, _BUCKET_SHARE * (budget or math.inf)))
     prefetch = prefetch if cluster.backend.overlaps and cluster.sizes.sharding_axes else 0
+    sizes = meshes.pinned_mesh(graph, cluster.sizes)
+    assert sizes
     resharder_on = cache(lambda sizes: Resharder(cluster.on(sizes)))
     may_split = not meshes.obstacle(graph, _may_be_finer(request, graph))
-
-    def resharder_for(graph: Graph) -> Resharder:
-        return resharder_on(meshes.pinned_mesh(graph, cluster.sizes))
 
     def layouts(search: Search, limit: float | None) -> Found:
         found = Found(search, search.run(limit))
@@ -289,10 +288,10 @@ def _search(request: Request, graph: Graph, cluster: Cluster, share: float) -> _
         settings = request.donated, request.spend, tick, prefetch, request.finer
         economy = Economy(
             graph,
-            resharder_for(graph).cluster,
+            resharder_on(sizes).cluster,
             request.allowed,
             may_split,
-            lambda graph: Search(graph, resharder_for(graph), *settings),
+            lambda graph, sizes: Search(graph, resharder_on(sizes), *settings),
             layouts,
         )
         best = economy.run(budget)

@@ -60,7 +60,8 @@ def rewriting_at_random(rng):
         graph = in_pieces(graph, batch, backend)
         parts = random_loops(rng, graph, backend, rng.choice([2, 4, 100]))
         counts.update(recompute=any(step.ops for step in steps), batch=len(batch), parts=len(parts))
-        return Rewrites(steps, batch, parts), economy.search_of(in_pieces(graph, parts, backend))
+        search = economy.search_of(in_pieces(graph, parts, backend), economy.cluster.sizes)
+        return Rewrites(steps, batch, parts), search
 
     with mock.patch.object(Economy, "_first", property(first)):
         yield counts

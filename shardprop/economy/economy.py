@@ -25,6 +25,7 @@ from shardprop.remat.rewrite import recomputing
 from shardprop.search.fit import Search
 from shardprop.search.refine import Found
 from shardprop.search.splits import repeated_work
+from shardprop.sharding.layout import Sizes
 
 # With no need of memory, cheap values are recomputed only if so many bytes, and this share of what
 # the scans keep, need then not be stored. A guess: less is not worth the time to plan it.
@@ -35,19 +36,19 @@ _DEAR = 0.05  # of the step: rewrites that cost less are not worth another searc
 # as so many launches. Both are guesses, which keep most plans from paying for the look.
 _LOST = 0.15
 _LAUNCHES = 1000
-_PIPELINE_GAIN = 0.05  # of the step: for less, a plan is better simple
+_PIPELINE_GAIN = 0.02  # of the step: for less, a plan is better simple
 
 
 @dataclass(repr=False)
 class Economy:
-    """`search_of` sets up the search for a graph's layouts. `layouts` runs one, under a limit,
-    and on finer meshes too if it `may_split` their axes."""
+    """`search_of` sets up the search for a graph's layouts on a mesh. `layouts` runs one, under a
+    limit, and on finer meshes too if it `may_split` their axes."""
 
     graph: Graph
     cluster: Cluster
     allowed: Allowed
     may_split: bool
-    search_of: Callable[[Graph], Search]
+    search_of: Callable[[Graph, Sizes], Search]
     layouts: Callable[[Search, float | None], Found]
 
     def run(self, limit: float | None) -> Trial:
@@ -55,7 +56,7 @@ class Economy:
         stages = self.allowed.stages
         if stages and stages > 1:
             try:
-                return self._staging.forced(limit)
+                return self._staging.forced(limit or math.inf)
             except NoPipeline as refusal:
                 raise ShardingError(f"{stages=} is not possible: {refusal}") from None
         if stages == 1 or self.allowed.microbatches == 1:
@@ -83,7 +84,7 @@ class Economy:
         if timeline.seconds - computing <= max(_LOST * timeline.seconds, least):
             return None
         seconds = (1 - _PIPELINE_GAIN) * rival.seconds
-        found = self._staging.likely_under(seconds, computing, limit)
+        found = self._staging.likely_under(seconds, computing, limit or math.inf)
         return found if found and found.rank(limit or math.inf) < (excess, seconds) else None
 
     @cached_property
@@ -137,7 +138,7 @@ class Economy:
                 )
             loops = batch.loops(Finder(graph, backend), count, is_forced=True)
             rewrites, graph = rewrites._replace(batch=loops), in_pieces(graph, loops, backend)
-        return rewrites, self.search_of(graph)
+        return rewrites, self.search_of(graph, self.cluster.sizes)
 
     @cached_property
     def _roomy(self) -> Trial:

@@ -24,10 +24,13 @@ from shardprop.remat.rewrite import recomputing
 from shardprop.search.fit import Search
 from shardprop.search.known import Known
 from shardprop.search.refine import Found
+from shardprop.sharding.layout import Sizes
 
-# These bound planning time. Estimates that are further from the best are not searched.
-_MOST_SEARCHES = 2
-_NEAR = 1.1
+# These bound planning time. The next likeliest is searched only if its estimate is near the
+# first's, or if the best so far took so many times that.
+_MOST_SEARCHES = 3
+_NEAR = 1.02
+_MISJUDGED = 1.2
 _MOST_STEPS = 4
 # A first guess at the memory beside the waiting values: so many times the arguments, for their
 # copies and gradients, and this share of the limit.
@@ -44,16 +47,16 @@ class Staging:
     cluster: Cluster
     allowed: Allowed
     may_split: bool
-    search_of: Callable[[Graph], Search]
+    search_of: Callable[[Graph, Sizes], Search]
     layouts: Callable[[Search, float | None], Found]
-    _made: dict[tuple[Pipeline, float | None], Trial] = field(default_factory=dict)
+    _made: dict[tuple[Pipeline, float], Trial] = field(default_factory=dict)
 
-    def forced(self, limit: float | None) -> Trial:
+    def forced(self, limit: float) -> Trial:
         """With the stages that were asked for, or raise `NoPipeline`."""
         self._stacks.check(self.allowed.microbatches or self._stacks.fewest)
         return self._best(limit, math.inf)
 
-    def likely_under(self, seconds: float, computing: float, limit: float | None) -> Trial | None:
+    def likely_under(self, seconds: float, computing: float, limit: float) -> Trial | None:
         """The best of any that might take so long. Without one, kernels take `computing`."""
         try:
             self._stacks.check(self.allowed.microbatches or self._stacks.fewest)
@@ -63,7 +66,7 @@ class Staging:
         except NoPipeline:
             return None
 
-    def _best(self, limit: float | None, slowest: float) -> Trial:
+    def _best(self, limit: float, slowest: float) -> Trial:
         """Of those whose stacks are estimated to take less than `slowest`."""
         ranked = self._timetables.likeliest(self.allowed.stages, self.allowed.microbatches)
         trials, refusal = list[Trial](), NoPipeline("none would be faster")
@@ -72,14 +75,16 @@ class Staging:
                 break
             try:
                 if (pipeline, limit) not in self._made:
-                    self._made[pipeline, limit] = self._fitted(pipeline, limit or math.inf)
-                trials.append(self._made[pipeline, limit])
-                slowest = min(slowest, _NEAR * seconds)
+                    self._made[pipeline, limit] = self._fitted(pipeline, limit)
             except NoPipeline as failure:  # a kernel may not take so few rows
                 refusal = failure
+                continue
+            trials.append(self._made[pipeline, limit])
+            if trials[-1].peak <= limit:
+                slowest = min(slowest, max(_NEAR * ranked[0][0], trials[-1].seconds / _MISJUDGED))
         if not trials:
             raise refusal
-        return min(trials, key=lambda trial: trial.rank(limit or math.inf))
+        return min(trials, key=lambda trial: trial.rank(limit))
 
     @cached_property
     def _stacks(self) -> Stacks:
@@ -148,7 +153,8 @@ class Staging:
             known = Known(first.search.graph, first.proposal.evaluation.decisions.strategies)
             search = first.search.of(graph, known)
             return Trial(rewrites, search, search.from_known())
-        search, roomy = self.layouts(self.search_of(graph), None)
+        search = self.search_of(graph, self._timetables.mesh(rewrites.pipeline))
+        roomy = search.run(None)
         if roomy.peak <= limit:
             return Trial(rewrites, search, roomy)
         search = search.at_price(roomy.price, roomy.state)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,16 +21,16 @@ from shardprop.passes.scans import ports_of
 from shardprop.pieces.choose import described
 from shardprop.pipeline.stacks import NoPipeline, Stacks
 from shardprop.pipeline.timetable import Pipeline
-from shardprop.sharding.layout import Axes
+from shardprop.sharding.layout import Axes, Sizes
 from shardprop.sharding.mesh import MOST_AXES
 from shardprop.sharding.subaxis import SubAxis
 
 _MOST_CHUNKS = 16
 _MOST_UNROLLED = 4  # layers in a chunk whose sends lag: a bound on planning and compiling time
 # Guesses, after a transformer's layer: the passes over a weight or its gradient for each
-# micro-batch, and the collectives on the carry that tensor parallelism adds.
+# micro-batch, and the collectives on the carry that tensor parallelism leaves exposed.
 _WEIGHT_PASSES = 3
-_COLLECTIVES = 4
+_COLLECTIVES = 3
 
 
 class _Work(NamedTuple):
@@ -130,12 +130,27 @@ class Timetables:
                 if not found.microbatches % found.group and (lag == 1 or each <= _MOST_UNROLLED):
                     yield found
 
+    def _by_rows(self, pipeline: Pipeline) -> int:
+        """How many ways a stage can split a micro-batch's rows."""
+        rows = self.stacks.batch.size // pipeline.microbatches
+        return math.gcd(self._devices // pipeline.stages, rows)
+
+    def mesh(self, pipeline: Pipeline) -> Sizes:
+        """The one that the estimate takes: a stage's rows lie on major axes, and its products on
+        the others."""
+        on_stages = replace(self, cluster=self._on(pipeline.axes))
+        sizes = on_stages.cluster.sizes
+        others = [axis for axis in sizes.sharding_axes if axis not in pipeline.axes]
+        return sizes.split(on_stages._major_parts(self._by_rows(pipeline), others)) or sizes
+
     def _seconds(self, pipeline: Pipeline, cluster: Cluster) -> float:
-        hardware, axes = cluster.hardware, cluster.sizes.expanded(pipeline.axes)
-        members, count = self._devices // pipeline.stages, pipeline.microbatches
-        between, within = cluster.rates("permute", axes), _within(cluster, axes)
-        by_rows = math.gcd(members, self.stacks.batch.size // count)
+        hardware, count = cluster.hardware, pipeline.microbatches
+        members = self._devices // pipeline.stages
+        by_rows = self._by_rows(pipeline)
         by_products = members // by_rows
+        between = cluster.rates("permute", pipeline.axes)
+        near = cluster.rates_among("all_gather", range(by_products))
+        far = cluster.rates_among("all_gather", range(0, members, by_products))
         total = 0.0
         for work in self._works:
             weights, carried = work.weights / work.layers / members, work.carried / count / members
@@ -143,15 +158,17 @@ class Timetables:
             layer += work.kernels * hardware.product_latency
             layer += hardware.compute_seconds(0, _WEIGHT_PASSES * weights * by_rows)
             if by_products > 1:
-                layer += _COLLECTIVES * (hardware.latency + carried * (by_products - 1) / within)
-            if by_rows > 1:
-                layer = _beside(layer, hardware.latency + weights * (by_rows - 1) / within, cluster)
+                layer += _COLLECTIVES * (
+                    near.latency + carried * (by_products - 1) / near.bandwidth
+                )
             each = pipeline.layers_in_chunk(work.layers)
             send = between.latency + carried / between.bandwidth
             # A stage's own collectives queue behind a send, so only its first kernel hides that.
             beside = (each * layer if members == 1 else layer / work.kernels) * (pipeline.lag > 1)
-            tick = each * layer - beside + _beside(beside, send, cluster)
-            seconds = pipeline.ticks * tick + work.returned / members / between.bandwidth
+            seconds = pipeline.ticks * (each * layer - beside + _beside(beside, send, cluster))
+            # Weights are gathered once, gradients reduced once, and the last results spread.
+            seconds += each * pipeline.chunks * weights * (by_rows - 1) / far.bandwidth
+            seconds += work.returned / members / between.bandwidth
             if not work.in_place or each * pipeline.stages != work.layers:
                 seconds += work.weights / self._devices / between.bandwidth / 2
             total += work.times * seconds

@@ -42,6 +42,15 @@ class Pieces:
             return wider(piece.dtype, 32)
         return wider(piece.dtype, self._bits(value, terms * self.part.axis.count))
 
+    def rounded(self, scope: Scope, total: Value, value: Value) -> Value:
+        """A buffer in the type of the value that it holds, or has added up."""
+        found = self.part.sums.get(value)
+        # Terms that have passed the program's own additions, or might overflow, stay wide.
+        if total.dtype == value.dtype or (found and found.terms > 1) or not are_few(value, 1):
+            return scope.cast(total, value.dtype)
+        result = typed(total.shape, value.dtype)
+        return scope.emit("round_total", [total], result, new_dtype=value.dtype)
+
     def _bits(self, value: Value, terms: float) -> int:
         widest = self.backend.widest_float
         return bits_for(value, terms, widest, at_once=True) or widest

@@ -101,10 +101,10 @@ class LoopMaker:
             return after.call(lambda stack: stack[0], ports.stack(piece))
         piece = body.cast(piece, self.pieces.total_type(value, piece))
         total = ports.carry(before.zeros(piece))
-        if is_float(piece) and not are_few(piece, self.count):
+        if is_float(piece) and not are_few(value, self.count):
             # As plain additions, so many terms could wait on their devices only in a wider type.
             always = Value(compat.ShapedArray((), np.bool_), np.True_)
             total.inputs[1] = body.add_to_slot(total.outputs[0], piece, always)
-        else:
-            total.inputs[1] = body.call(lax.add, total.outputs[0], piece)
+            return self.pieces.rounded(after, total.outputs[1], value)
+        total.inputs[1] = body.call(lax.add, total.outputs[0], piece)
         return after.cast(total.outputs[1], value.dtype)

@@ -151,7 +151,7 @@ class Ticks:
         """From its buffer after the last tick, or the last of a round."""
         buffer, value = state[Kind.BUFFER, port], port.outputs[-1]
         if port.role is Role.STACKED:
-            buffer = scope.cast(buffer, value.dtype)
+            buffer = self.pieces.rounded(scope, buffer, value)
             return scope.call(partial(self._dealing(port).collected, value.shape), buffer)
         stages, slots = self.pipeline.stages, buffer.shape[0] // self.pipeline.stages
         last = self._of_last_stage(scope, scope.reshape(buffer, (stages, slots, *buffer.shape[1:])))

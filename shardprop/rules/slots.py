@@ -1,4 +1,5 @@
-"""The buffers of a pipeline's stage. The leading dimensions number the slots, and are never cut."""
+"""The buffers of a pipeline's stage, and totals over micro-batches. A buffer's leading dimensions
+number its slots, and are never cut."""
 
 from __future__ import annotations
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from shardprop.ir.graph import Op
+from shardprop.rules.elementwise import aligned
 from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
 from shardprop.rules.vocabulary import Rule, Work, label, linear
@@ -72,3 +74,14 @@ def _add_to_slot(op: Op) -> Rule:
         )
 
     return _in_place(op, local, 2)
+
+
+@rule("round_total")
+def _round_total(op: Op) -> Rule:
+    """Every dimension. Partial sums pass through: each device's term is rounded once, as it would
+    be with no micro-batches."""
+
+    def local(shard: Shard, total: Array) -> Array:
+        return lax.convert_element_type(total, shard.params["new_dtype"])
+
+    return Rule(aligned(op) | linear(op, [0]), local, work=Work.FUSED)
