@@ -89,8 +89,7 @@ class Economy:
 
     @cached_property
     def _staging(self) -> Staging:
-        given = self.graph, self.cluster, self.allowed, self.may_split
-        return Staging(*given, self.search_of, self.layouts)
+        return Staging(self.graph, self.cluster, self.allowed, self.may_split, self.search_of)
 
     def _without_stages(self, limit: float | None) -> Trial:
         rewrites, search = self._first

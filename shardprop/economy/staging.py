@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from shardprop.economy.costs import even_costs
@@ -22,8 +22,6 @@ from shardprop.remat.curve import Choice, Curve
 from shardprop.remat.gaps import scan_gaps
 from shardprop.remat.rewrite import recomputing
 from shardprop.search.fit import Search
-from shardprop.search.known import Known
-from shardprop.search.refine import Found
 from shardprop.sharding.layout import Sizes
 
 # These bound planning time. The next likeliest is searched only if its estimate is near the
@@ -48,7 +46,6 @@ class Staging:
     allowed: Allowed
     may_split: bool
     search_of: Callable[[Graph, Sizes], Search]
-    layouts: Callable[[Search, float | None], Found]
     _made: dict[tuple[Pipeline, float], Trial] = field(default_factory=dict)
 
     def forced(self, limit: float) -> Trial:
@@ -104,22 +101,21 @@ class Staging:
         counts, devices = self._rounds(pipeline), math.prod(self.cluster.sizes.values())
         passed = sum(port.outputs[0].bytes for port in self.written.arguments) / devices
         room = (1 - _WORKING) * limit - _ARGUMENTS * passed
-        trials: dict[Rewrites, Trial] = {}
+        trials: dict[tuple[Rewrites, float], Trial] = {}
+        price = 0.0
         for _ in range(_MOST_STEPS):
             pipeline, choice = self._in_room(pipeline, counts, room)
+            if trials and not price and choice != self._richest:  # layouts may save it for less
+                price, choice = next(iter(trials.values())).proposal.price, self._richest
             rewrites = Rewrites(choice.steps, pipeline=pipeline)
-            if rewrites in trials:
+            if (rewrites, price) in trials:
                 break
-            trial = trials[rewrites] = self._trial(
-                rewrites, next(iter(trials.values()), None), limit
-            )
+            trial = trials[rewrites, price] = self._trial(rewrites, price)
             if trial.peak <= limit and choice == self._richest:
                 break
             room = _AIM * limit - trial.peak + choice.kept * pipeline.alive / pipeline.microbatches
         best = min(trials.values(), key=lambda trial: trial.rank(limit))
-        return (
-            best if best.peak <= limit else Trial(best.rewrites, *self.layouts(best.search, limit))
-        )
+        return best if best.peak <= limit else best._replace(proposal=best.search.run(limit))
 
     def _rounds(self, pipeline: Pipeline) -> list[int]:
         way, parts = self._stacks.check(pipeline.microbatches)
@@ -144,18 +140,12 @@ class Staging:
         kept = room * pipeline.microbatches / pipeline.alive
         return pipeline, self._curve.within(kept, math.inf, may_group=False)
 
-    def _trial(self, rewrites: Rewrites, first: Trial | None, limit: float) -> Trial:
-        """Later ones start from the `first` one's layouts."""
+    def _trial(self, rewrites: Rewrites, price: float) -> Trial:
+        """With this price on a byte that is held throughout."""
         assert rewrites.pipeline
         graph = recomputing(self._stacks.finder.graph, self._curve.gaps, rewrites.recompute)
         graph = in_stages(graph, rewrites.pipeline, self.cluster)
-        if first:
-            known = Known(first.search.graph, first.proposal.evaluation.decisions.strategies)
-            search = first.search.of(graph, known)
-            return Trial(rewrites, search, search.from_known())
         search = self.search_of(graph, self._timetables.mesh(rewrites.pipeline))
-        roomy = search.run(None)
-        if roomy.peak <= limit:
-            return Trial(rewrites, search, roomy)
-        search = search.at_price(roomy.price, roomy.state)
+        if price:
+            search = replace(search, price=price, spend=False)
         return Trial(rewrites, search, search.run(None))

@@ -15,9 +15,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-
-from shardprop.frontend.builder import traced_on
 from shardprop.ir.graph import Block, Graph, Op, Value
 from shardprop.ir.order import ancestors, descendants, producers_first
 from shardprop.passes.dead_code import drop_dead_code
@@ -80,7 +77,7 @@ class _Layers:
     """Families that make up a stack, or fail to."""
 
     def __init__(self, matcher: Matcher, families: Sequence[Family]) -> None:
-        self.matcher = matcher
+        self.matcher, self.seed = matcher, families[0]
         self.families = sorted(families, key=lambda family: matcher.place[model(family)])
         self.members = {
             op: (number, layer)
@@ -120,7 +117,7 @@ class _Layers:
             if stray := descendants(block.ops, ops) & ancestors(block.ops, ops) - ops:
                 return min(stray, key=self.matcher.place.__getitem__)
         if not descendants(block.ops, passes[1]).isdisjoint(passes[0]):
-            return model(self.families[0])
+            return model(self.seed)
         for number, family in enumerate(self.families):
             for index in range(len(model(family).inputs)):
                 column, ops = operands(family, index), passes[self.is_backward(number)]
@@ -189,10 +186,10 @@ class _Roller:
         return None
 
     def _valid(self, matcher: Matcher, seeds: Sequence[Family]) -> Iterator[_Layers]:
-        for seed in seeds:
-            families = matcher.families(seed) if seed[1:] else []
+        for seed in (seed for seed in seeds if seed[1:]):
+            families = matcher.families(seed)
             layers = _Layers(matcher, families)
-            if obstacle := families and layers.obstacle(self.block):
+            if obstacle := layers.obstacle(self.block):
                 if len(families) > self._most:  # the nearest miss
                     self.between, self._most = obstacle, len(families)
             elif layers.has_carry():
@@ -204,7 +201,7 @@ class _Scans:
 
     def __init__(self, block: Block, layers: _Layers) -> None:
         self.block, self.layers = block, layers
-        origin, count = model(layers.families[0]).origin, len(layers.families[0])
+        origin, count = model(layers.seed).origin, len(layers.seed)
         self.scans = new_scan(origin, count), new_scan(origin, count, reverse=True)
         self.ports = [PortMaker(scan) for scan in self.scans]
         self.outside = Scope(origin)
@@ -268,14 +265,17 @@ class _Scans:
         """One that lacks its first layer shares any other's."""
         if column not in self.stacks:
             values = [each or next(filter(None, column)) for each in column]
-            self.stacks[column] = self.outside.call(lambda *xs: jnp.stack(xs), *values)
+            self.stacks[column] = self.outside.emit(
+                "stack_layers", values, values[0].like((len(values), *values[0].shape))
+            )
             self.stacks.setdefault((None, *column[1:]), self.stacks[column])
         return self.stacks[column]
 
     def _give(self, number: int, index: int, read: set[Value]) -> None:
         """A family's results, to their readers outside the layers."""
+        family = self.layers.families[number]
         column, is_backward = (
-            results(self.layers.families[number], index),
+            results(family, index),
             self.layers.is_backward(number),
         )
         wanted = {layer: value for layer, value in enumerate(column) if value and value in read}
@@ -284,6 +284,6 @@ class _Scans:
             self.outside.define(last, next(iter(carries.values())).outputs[1])
         if wanted:
             stack = self.ports[is_backward].stack(self.made[number].outputs[index])
-            parts = self.outside.inline(traced_on(jnp.unstack, [stack]), stack)
-            for layer, value in wanted.items():
-                self.outside.define(value, parts[layer])
+            parts = [wanted.get(i) or stack.like(stack.shape[1:]) for i in range(len(column))]
+            unstack = Op("unstack_layers", [stack], parts, {}, model(family).origin)
+            self.outside.ops.append(unstack.adopt_outputs())

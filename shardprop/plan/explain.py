@@ -212,7 +212,7 @@ class Explainer:
 
 
 def _noun(op: Op) -> str:
-    if op.params.get("passes_sums") or op.name.endswith("_slot"):
+    if op.params.get("passes_sums") or op.name.endswith(("_slot", "stack_layers", "round_total")):
         return "pipeline"
     if op.role:
         return _PORTS[op.role]

@@ -85,3 +85,15 @@ def _round_total(op: Op) -> Rule:
         return lax.convert_element_type(total, shard.params["new_dtype"])
 
     return Rule(aligned(op) | linear(op, [0]), local, work=Work.FUSED)
+
+
+@rule("stack_layers unstack_layers")
+def _between_layers_and_stack(op: Op) -> Rule:
+    """Every dimension of a layer. Partial sums pass through."""
+    rank = min(len(value.shape) for value in op.tensors)
+    dims = [[*[None] * (len(value.shape) - rank), *range(rank)] for value in op.tensors]
+
+    def local(shard: Shard, *operands: Array) -> Any:
+        return jnp.stack(operands) if op.name == "stack_layers" else jnp.unstack(*operands)
+
+    return Rule(label(dims) | linear(op, range(len(op.inputs))), local, work=Work.FUSED)

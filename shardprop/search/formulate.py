@@ -60,7 +60,7 @@ def formulate(
     unmaskable: set[Edge] = set()
     overlaps = resharder.cluster.backend.overlaps
     for source, target, weight in links:
-        edge = Edge(variable_of[source.op], source.index, variable_of[target.op], target.index)
+        edge = Edge(variable_of[source.op], _index(source), variable_of[target.op], _index(target))
         if overlaps and "dot_general" in (source.op.name, target.op.name):
             weight *= _BESIDE_PRODUCT
         weights[edge] += weight
@@ -89,8 +89,16 @@ def _groups(
         return range(len(graph.nodes))
     position = graph.position
     kinds = [(table[op], shardable[op], _unnumbered_path(op)) for op in graph.nodes]
-    edges = [(position[a.op], a.index, position[b.op], b.index) for a, b, _ in links]
+    edges = [(position[a.op], _index(a), position[b.op], _index(b)) for a, b, _ in links]
     return group_alike(kinds, edges)
+
+
+def _index(use: Use) -> int:
+    """A stack's layers all have one layout, so the first stands for each."""
+    is_operand = use.index < len(use.op.inputs)
+    if use.op.name == ("stack_layers" if is_operand else "unstack_layers"):
+        return 0 if is_operand else 1
+    return use.index
 
 
 def _links(graph: Graph) -> Iterator[_Link]:
