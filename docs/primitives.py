@@ -17,7 +17,8 @@ operation cannot run padded, in which case its operand is resharded first.
 
 `join` stands for every slice, split, pad, roll and concatenation; `update` for a static or dynamic
 update of one window; `constraint` for `with_sharding_constraint`; and `port` for a value that
-enters or leaves a loop, a branch, a checkpoint or the program.
+enters or leaves a loop, a branch, a checkpoint or the program. Those under Slots are the planner's
+own, for pipelines and micro-batches.
 """
 
 

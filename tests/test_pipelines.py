@@ -230,7 +230,8 @@ def test_the_report_and_the_file(tmp_path):
     plan = sp.jit(fn, stages=2, microbatches=8, **options).plan(*args)
     text = " ".join(str(plan).split())
     assert re.search(r"2 stages over x_2by4, for the 4 layers at staged_programs.py:\d+ and", text)
-    assert "8 micro-batches" in text and "bubble" in text and "pipeline's next stage" in text
+    assert "8 micro-batches" in text and "bubble" in text
+    assert any("pipeline's next stage" in each.reason for each in plan.collectives)
 
     plan.save(tmp_path / "plan.json")
     replayed = sp.jit(fn, plan=tmp_path / "plan.json", **options)

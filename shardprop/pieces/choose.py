@@ -45,10 +45,9 @@ class Batch:
         if not ops:
             return None
         seed = max(ops, key=weights.__getitem__)
-        if _flops(
-            finder, seed
-        ):  # or with few rows, the optimizer's work on the weights would decide
-            weights = {op: op.trips * _flops(finder, op) for op in ops}
+        # With few rows, the optimizer's work on the weights must not decide.
+        if finder.flops(seed):
+            weights = {op: op.trips * finder.flops(op) for op in ops}
         reached, held = dict[_Dimension, float](), dict[_Dimension, float]()
         given = dict[_Dimension, int]()
         for each in _dimensions(finder, seed):
@@ -141,11 +140,7 @@ def described(op: Op) -> str:
 
 def _weight(finder: Finder, op: Op) -> float:
     """Its flops, and one for each element of its results."""
-    return op.trips * (_flops(finder, op) + sum(value.size for value in op.outputs))
-
-
-def _flops(finder: Finder, op: Op) -> float:
-    return finder.axis(2).space(op).unsharded.effort.flops
+    return op.trips * (finder.flops(op) + sum(value.size for value in op.outputs))
 
 
 def _dimensions(finder: Finder, op: Op) -> Iterator[_Dimension]:

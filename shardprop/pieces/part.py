@@ -104,6 +104,10 @@ class Finder:
     def block_of(self, op: Op) -> Block:
         return self.places[op.ports[0] if op.ports else op][0]
 
+    def flops(self, op: Op) -> float:
+        """Of one run, whole."""
+        return self.axis(2).space(op).unsharded.effort.flops
+
     def part(self, loop: Loop) -> Part | None:
         """None if the loop's own operation cannot be cut so."""
         op, axis = self.graph.ops[loop.op], self.axis(loop.count)

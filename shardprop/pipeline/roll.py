@@ -45,15 +45,11 @@ def rolled(stacks: Stacks) -> Rolled:
     copier = Copier()
     copy, copies = copier.graph(graph), copier.copies
     on_batch = {copies[op]: strategy for op, strategy in stacks.on_batch.items()}
-    flops = {
-        op: each.effort.flops * old.trips
-        for old, each in stacks.on_batch.items()
-        for op in [copies[old]]
-    }
+    flops = {copies[op]: op.trips * stacks.finder.flops(op) for op in graph.ops if not op.role}
     scans, changed = {copies[scan] for scan in stacks.scans}, False
     for block in [copies[block] for block in graph.body.blocks() if block not in inside]:
         weights = {op: math.fsum(flops.get(each, 0) for each in op.walk()) for op in block.ops}
-        rows = {op for op in block.ops if is_cut(op, on_batch)}
+        rows = {op for op in block.ops if weights[op] or is_cut(op, on_batch)}
         # What only prepares weights, or only follows from their gradients, stays outside.
         free = descendants(block.ops, rows) & ancestors(block.ops, rows) - scans
         for by_line in True, False:
