@@ -79,3 +79,28 @@ class Layered(Program):
 
         gradient = partial(jax.grad, argnums=(1, 2), has_aux=True)
         return gradient(loss) if self.differentiate else loss
+
+
+def dropped(h, up, down):
+    return jnp.where(jax.random.bernoulli(jax.random.key(1), 0.7, h.shape), mlp(h, up, down), h)
+
+
+def grouped(h, up, down):
+    """Its rows are split and merged."""
+    pairs = jax.nn.softmax((h @ up).reshape(len(h), 2, -1))
+    return (pairs.reshape(2 * len(h), -1) * 3).reshape(len(h), -1) @ down + h
+
+
+def chosen(h, up, down):
+    return h + jnp.cumsum(down[(h @ up > 0).sum(1) % len(down)], 1)
+
+
+class Staged(Layered):
+    """Its layers leave the rows apart."""
+
+    def __init__(self, rng):
+        super().__init__(rng)
+        while self.args[1][1].shape[0] < 3:
+            super().__init__(rng)
+        self.layer = rng.choice([mlp, tied, gated, repeated, dropped, grouped, chosen])
+        self.pin = None

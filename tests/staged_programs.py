@@ -29,6 +29,25 @@ def timetable(**changes):
         yield
 
 
+@contextlib.contextmanager
+def random_timetables(rng):
+    """And each recomputes as much as a random room asks."""
+    planned = Staging._in_room
+
+    def in_room(staging, pipeline, counts, room):
+        size = staging._stacks.batch.size
+        count = rng.choice([count for count in range(1, 17) if not size % count])
+        found = pipeline._replace(
+            microbatches=count, chunks=rng.choice([1, 1, 2, 3]), lag=rng.choice([1, 1, 2])
+        )
+        found = found._replace(chunks=1) if count % found.group else found
+        rounds = [rng.choice(staging._rounds(found))]
+        return planned(staging, found, rounds, rng.choice([0, room]))
+
+    with mock.patch.object(Staging, "_in_room", in_room):
+        yield
+
+
 def weights(layers, seed=0):
     return {"w": draw(layers, WIDTH, WIDTH, seed=seed) / 3, "b": draw(layers, WIDTH, seed=seed)}
 
@@ -77,6 +96,32 @@ def balanced(scanned):
         return (h**2).mean() + total, loads
 
     return jax.value_and_grad(loss, has_aux=True), (weights(4), draw(ROWS, WIDTH))
+
+
+def balanced_experts(scanned):
+    """The slots of experts are a dimension of the heaviest product, and of no argument."""
+
+    def loss(params, x):
+        def layer(carry, p):
+            h, total = carry
+            h += hungry.experts(hungry.norm(h), p)
+            return (h, total + h.mean((0, 1)) @ (h > 0).mean((0, 1))), None
+
+        (h, total), _ = apply(layer, (x, 0.0), params, scanned)
+        return (h**2).mean() + total
+
+    shapes = {"router": (4, WIDTH, 2), "up": (4, 2, WIDTH, 64), "down": (4, 2, 64, WIDTH)}
+    return jax.value_and_grad(loss), (hungry.weights(shapes), draw(4, 6, WIDTH))
+
+
+def contrastive():
+    """The loss couples the rows, and the second stack has rows of its own."""
+
+    def loss(params, x, y):
+        a, b = (lax.scan(_dense, each, params)[0] for each in (x, y))
+        return -jnp.diag(jax.nn.log_softmax(a @ b.T)).mean()
+
+    return jax.value_and_grad(loss), (weights(4), draw(ROWS, WIDTH), draw(ROWS, WIDTH, seed=1))
 
 
 def decoding(scanned):

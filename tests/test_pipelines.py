@@ -100,6 +100,8 @@ PROGRAMS = {
     **{each.__name__: partial(each, True) for each in SCANNED_OR_NOT},
     **{f"{each.__name__}, unrolled": partial(each, False) for each in SCANNED_OR_NOT},
     "every port, unrolled": partial(programs.every_port, 5, False),
+    "balanced experts, unrolled": partial(programs.balanced_experts, False),
+    "contrastive": programs.contrastive,
     "alternating": programs.alternating,
     "accumulating": programs.accumulating,
     "indexed": programs.indexed,

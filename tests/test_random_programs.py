@@ -21,16 +21,17 @@ from shardprop.sums import widths
 from tests import programs
 from tests.hard_programs import Adding, Moving, assert_as_accurate
 from tests.helpers import SHARDS_EAGERLY, SLOW_GPU, always_overlapping, python
-from tests.layered_programs import Layered
+from tests.layered_programs import Layered, Staged
 from tests.programs import Program
 from tests.rewritten import rewriting_at_random
+from tests.staged_programs import random_timetables
 
 PROGRAMS, SEED = int(os.environ.get("PROGRAMS", 120)), int(os.environ.get("SEED", 0))
 SHARES = 2  # so that two workers can take part
 KINDS = Program, Moving, Adding
 
 
-def check(program, path, hardware=SHARDS_EAGERLY):
+def check(program, path, hardware=SHARDS_EAGERLY, **options):
     rng, args = program.rng, [data for _, data in program.args]
     plain = program.function(constrain=False)
     want = jax.jit(plain)(*args)
@@ -54,7 +55,7 @@ def check(program, path, hardware=SHARDS_EAGERLY):
         given, ins, outs = args, tuple(map(layout, args)), jax.tree.map(layout, want)
     if hypothesis.currently_in_test_context():
         hypothesis.note(f"{program}\n{types}, {ins or given} -> {outs}")
-    options = {"mesh": mesh, "in_shardings": ins, "out_shardings": outs, "hardware": hardware}
+    options |= {"mesh": mesh, "in_shardings": ins, "out_shardings": outs, "hardware": hardware}
     planned = sp.jit(program.function(constrain=True), **options)
     plan = planned.plan(*given)
     assert not plan.unruled, str(plan)
@@ -123,6 +124,18 @@ def test_random_programs_recomputed_and_in_pieces(kind, tmp_path):
                 )
     assert made["batch"] + made["parts"] >= count // 2
     assert kind is not Layered or made["recompute"] >= count // 5
+
+
+def test_random_programs_in_stages(tmp_path):
+    for number in range(-(-PROGRAMS // 15)):
+        program = Staged(rng := random.Random(f"stages {SEED} {number}"))
+        devices, layers = math.prod(program.mesh.values()), program.args[1][1].shape[0]
+        stages = rng.choice([n for n in range(2, layers + 1) if not devices % n] or [1])
+        hardware, overlap = rng.choice(
+            [(SHARDS_EAGERLY, contextlib.nullcontext()), (SLOW_GPU, always_overlapping())]
+        )
+        with noting(f"{number}, {stages} stages: {program}"), random_timetables(rng), overlap:
+            assert check(program, tmp_path / "plan.json", hardware, stages=stages).stages == stages
 
 
 def test_random_programs_under_tight_limits():

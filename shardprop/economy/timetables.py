@@ -123,7 +123,7 @@ class Timetables:
 
     def _variants(self, plain: Pipeline) -> Iterator[Pipeline]:
         layers = min(each.layers for each in self._works)
-        for chunks in range(1, min(layers // plain.stages, _MOST_CHUNKS) + 1):
+        for chunks in range(1, min(layers // plain.stages or 1, _MOST_CHUNKS) + 1):
             for lag in (1, 2) if self.cluster.backend.overlaps else (1,):
                 found = plain._replace(chunks=chunks, lag=lag)
                 each = max(found.layers_in_chunk(work.layers) for work in self._works)
@@ -180,12 +180,14 @@ class Timetables:
         return self.cluster.on(sizes)
 
     def _axes(self, stages: int) -> Axes:
-        scan, sizes = min(self.stacks.scans, key=lambda x: x.params["length"]), self.cluster.sizes
-        if stages > scan.params["length"]:
-            raise NoPipeline(
-                f"the stack at {scan.origin.source()} has only {scan.params['length']} layers. "
-                "Give fewer stages."
-            )
+        sizes = self.cluster.sizes
+        for scan in self.stacks.scans:
+            # The user counts a layer that runs outside the stack too. Its stage is all padding.
+            if stages > (layers := scan.params["length"] + scan.params.get("left_out", 0)):
+                raise NoPipeline(
+                    f"the stack at {scan.origin.source()} has only {layers} layers. Give fewer "
+                    "stages."
+                )
         pinned = {
             axis: op
             for each in self.stacks.scans

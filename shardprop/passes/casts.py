@@ -32,11 +32,13 @@ def is_narrowing_cast(op: Op) -> bool:
     return floats and new.itemsize < old.itemsize
 
 
-def is_weight(value: Value) -> bool:
-    """Whether a value is an argument, or a cast or a layer of one."""
+def is_weight(value: Value, or_stacked: bool = False) -> bool:
+    """Whether a value is an argument, or a cast or a layer of one. `or_stacked`, so is a stack that
+    the planner made of such."""
     while not value.name and value.producer:
         op = value.producer.op
-        if op.role not in WEIGHT_PORTS and not is_narrowing_cast(op):
+        stacks = or_stacked and op.name == "stack_layers"
+        if op.role not in WEIGHT_PORTS and not is_narrowing_cast(op) and not stacks:
             return False
         value = op.inputs[0]
     return bool(value.name)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardprop.errors import ShardingError
-from shardprop.ir.graph import Op, Use, Value, kin
+from shardprop.ir.graph import Op, Value, kin
+from shardprop.passes.casts import is_weight
 from shardprop.pieces.part import Finder, Loop, Part
 
 # How many devices share a dimension of an operation's tensor.
@@ -49,20 +50,21 @@ class Batch:
         if finder.flops(seed):
             weights = {op: op.trips * finder.flops(op) for op in ops}
         reached, held = dict[_Dimension, float](), dict[_Dimension, float]()
-        given = dict[_Dimension, int]()
+        apart = dict[_Dimension, float]()  # the work in which no weight has it
         for each in _dimensions(finder, seed):
             count = next((n for n in range(2, each.size + 1) if each.size % n == 0), 0)
             if count and (found := _batch_loop(finder, seed, each, count)):
                 reached[each] = math.fsum(weights.get(op, 0) for op in found[1].chosen)
                 held[each] = math.fsum(weights.get(op, 0) for op in found[1].inside)
-                given[each] = _argument_bytes(found[1])
+                rows = (op for op in found[1].chosen if not _cuts_a_weight(op, found[1]))
+                apart[each] = math.fsum(weights.get(op, 0) for op in rows)
         # A residual network's width reaches as far as its batch, but every layer couples it.
         likely = _nearly_most(list(reached), reached)
         if separable := [each for each in likely if held[each] > reached[each] / 2]:
-            best = min(_nearly_most(separable, held), key=lambda each: (each.dim, -each.size))
+            best = min(_nearly_most(separable, held), key=_outermost)
             return Batch(seed, best, True)
-        # If all are coupled, an error should blame what couples the one that no weight has.
-        coupled = min(reached, key=given.__getitem__, default=None)
+        # If all are coupled, a pipeline may still cut the rows, and an error must speak of those.
+        coupled = min(_nearly_most(list(apart), apart), key=_outermost, default=None)
         return coupled and Batch(seed, coupled, False)
 
     @property
@@ -101,16 +103,20 @@ class Batch:
         return (found[0],)
 
 
+def _outermost(dimension: _Dimension) -> tuple[int, int]:
+    return dimension.dim, -dimension.size
+
+
 def _nearly_most(among: list[_Dimension], share: Mapping[_Dimension, float]) -> list[_Dimension]:
     most = max((share[each] for each in among), default=0)
     return [each for each in among if share[each] >= _NEARLY * most]
 
 
-def _argument_bytes(part: Part) -> int:
-    """Of the arguments that have the part's dimension."""
-    uses = (Use(op, index) for op in part.chosen for index in range(len(op.inputs)))
-    cut = {use.value for use in uses if use.value.name and part.layout(use, use.value).cut_axes}
-    return sum(value.bytes for value in cut)
+def _cuts_a_weight(op: Op, part: Part) -> bool:
+    return any(
+        part.layout(use, use.value).cut_axes and is_weight(use.value, or_stacked=True)
+        for use in op.operands()
+    )
 
 
 def _ways(finder: Finder, seed: Op, dimension: _Dimension, count: int) -> list[Loop]:

@@ -41,17 +41,18 @@ class Rolled(NamedTuple):
 
 def rolled(stacks: Stacks) -> Rolled:
     graph, between = stacks.finder.graph, None
-    inside = {block for scan in stacks.scans for block in scan.blocks[0].blocks()}
+    inside = {block for scan in stacks.weighted for block in scan.blocks[0].blocks()}
     copier = Copier()
     copy, copies = copier.graph(graph), copier.copies
     on_batch = {copies[op]: strategy for op, strategy in stacks.on_batch.items()}
     flops = {copies[op]: op.trips * stacks.finder.flops(op) for op in graph.ops if not op.role}
-    scans, changed = {copies[scan] for scan in stacks.scans}, False
+    scans, changed = {copies[scan] for scan in stacks.weighted}, False
     for block in [copies[block] for block in graph.body.blocks() if block not in inside]:
         weights = {op: math.fsum(flops.get(each, 0) for each in op.walk()) for op in block.ops}
         rows = {op for op in block.ops if weights[op] or is_cut(op, on_batch)}
         # What only prepares weights, or only follows from their gradients, stays outside.
         free = descendants(block.ops, rows) & ancestors(block.ops, rows) - scans
+        free |= _from_constants(block)
         for by_line in True, False:
             roller = _Roller(block, free, weights, by_line)
             found = roller.run()
@@ -59,6 +60,16 @@ def rolled(stacks: Stacks) -> Rolled:
             if found or scans:
                 break
     return Rolled(drop_dead_code(copy) if changed else graph, between)
+
+
+def _from_constants(block: Block) -> set[Op]:
+    """Such as a mask that each layer makes for itself, of which no stack should be kept."""
+    found, made = set[Op](), set[Value]()
+    for op in block.ops:
+        if not op.has_effects and all(x in made or not x.producer for x in op.inputs):
+            found.add(op)
+            made.update(op.outputs)
+    return found
 
 
 class _Source(NamedTuple):
@@ -74,7 +85,16 @@ class _Layers:
 
     def __init__(self, matcher: Matcher, families: Sequence[Family]) -> None:
         self.matcher, self.seed = matcher, families[0]
-        self.families = sorted(families, key=lambda family: matcher.place[model(family)])
+        self.left_out = 0  # layers of the loop that differ from the others
+        self.families: list[Family] = []
+        self._steady: set[Column] = set()
+        for family in sorted(families, key=lambda family: matcher.place[model(family)]):
+            op = model(family)
+            columns = (operands(family, index) for index in range(len(op.inputs)))
+            if not op.has_effects and all(map(self.is_steady, columns)):  # it stays outside
+                self._steady.update(results(family, i) for i in range(len(op.outputs)))
+            else:
+                self.families.append(family)
         self.members = {
             op: (number, layer)
             for number, family in enumerate(self.families)
@@ -82,8 +102,15 @@ class _Layers:
             if op
         }
 
+    def is_steady(self, column: Column) -> bool:
+        """Whether it has the same contents in each layer."""
+        values = [value for value in column if value]
+        if not values[0].size or column in self._steady:
+            return True
+        return len(values) > 1 and len(set(values)) == 1
+
     def is_backward(self, number: int) -> bool:
-        first, second, *_ = self.families[number]
+        *_, first, second = self.families[number]
         return not first or not second or self.matcher.place[second] < self.matcher.place[first]
 
     def _source(self, value: Value, layer: int) -> _Source | None:
@@ -178,7 +205,9 @@ class _Roller:
             seed = tuple(products[::each])
             found = list(self._valid(matcher, [seed, seed[1:], seed[:-1]]))
             if found:
-                return max(found, key=lambda layers: self._weight(layers.members))
+                best = max(found, key=lambda layers: self._weight(layers.members))
+                best.left_out = len(seed) - len(best.seed)
+                return best
         return None
 
     def _valid(self, matcher: Matcher, seeds: Sequence[Family]) -> Iterator[_Layers]:
@@ -198,7 +227,9 @@ class _Scans:
     def __init__(self, block: Block, layers: _Layers) -> None:
         self.block, self.layers = block, layers
         origin, count = model(layers.seed).origin, len(layers.seed)
-        self.scans = new_scan(origin, count), new_scan(origin, count, reverse=True)
+        self.scans = [
+            new_scan(origin, count, back, left_out=layers.left_out) for back in (False, True)
+        ]
         self.ports = [PortMaker(scan) for scan in self.scans]
         self.outside = Scope(origin)
         self.made: list[Op] = []  # for each family
@@ -245,7 +276,7 @@ class _Scans:
                 value = self.made[source.family].outputs[source.index]
             return value if ports is its_ports else ports.layer(its_ports.stack(value))
         value = model(layers.families[number]).inputs[index]
-        if not value.size or (all(each is value for each in column if each) and column[0]):
+        if layers.is_steady(column):
             return ports.constant(value) if value.producer else value
         return ports.layer(self._stack(column))
 

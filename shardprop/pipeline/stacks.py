@@ -46,11 +46,16 @@ class Stacks:
     def scans(self) -> list[Op]:
         """Forward and backward ones alike. If none takes a stack of weights, those serve that hold
         no other, as a `fori_loop` that indexes its weights does."""
-        found = [scan for scan in self.finder.graph.scans if self._steps_the_batch(scan)]
-        weighted = {scan for scan in found if self._takes_weights(scan)}
-        if weighted:
-            return list(_outermost(self.finder.graph.body, weighted))
-        return [x for x in found if not any(each in found for each in x.blocks[0].regions())]
+        found = [] if self.weighted else [*filter(self._steps_the_batch, self.finder.graph.scans)]
+        return self.weighted or [
+            x for x in found if not any(y in found for y in x.blocks[0].regions())
+        ]
+
+    @cached_property
+    def weighted(self) -> list[Op]:
+        graph = self.finder.graph
+        found = {x for x in graph.scans if self._steps_the_batch(x) and self._takes_weights(x)}
+        return list(_outermost(graph.body, found))
 
     def _steps_the_batch(self, scan: Op) -> bool:
         carries = [self.on_batch.get(port) for port in ports_of(scan, Role.CARRY)]

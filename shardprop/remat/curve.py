@@ -86,7 +86,13 @@ class Curve:
 
     @cached_property
     def _leanest(self) -> Sequence[_Ops]:
-        everything = self._choice([frozenset(range(len(gap.ops))) for gap in self.gaps])
+        seconds = self.costs.seconds
+        everything = self._choice(
+            [
+                frozenset(i for i, op in enumerate(x.ops) if seconds(op) < math.inf)
+                for x in self.gaps
+            ]
+        )
         return self._solved(_DEAREST * everything.seconds / max(self.plain.kept, 1))
 
     @property
