@@ -82,8 +82,8 @@ def test_no_slot_is_written_again_before_the_backward_pass_has_read_it():
     [
         (4, 4, 4, {}),
         (7, 4, 16, {"rounds": 16}),
-        (6, 2, 8, {"rounds": 2, "lag": 2}),
-        (9, 2, 16, {"rounds": 8, "chunks": 2}),
+        pytest.param(6, 2, 8, {"rounds": 2, "lag": 2}, marks=not_when_brief),
+        pytest.param(9, 2, 16, {"rounds": 8, "chunks": 2}, marks=not_when_brief),
         (4, 2, 16, {"rounds": 4, "chunks": 2, "lag": 2}),
         (5, 4, 1, {}),
     ],
@@ -131,7 +131,7 @@ def test_stages_lie_on_several_axes_or_on_a_part(axes):
 @pytest.mark.parametrize(
     ("stages", "model"),
     [
-        (2, {}),
+        pytest.param(2, {}, marks=not_when_brief),
         (4, {"expert_count": 4}),
         pytest.param(4, {}, marks=not_when_brief),
         pytest.param(2, {"expert_count": 4}, marks=not_when_brief),
@@ -152,6 +152,17 @@ def test_training_on_four_processes():
         raise SystemExit(launch_loopback_cluster(["-m", "tests.staging_worker", cases], 4))
     """
     assert python(code, timeout=600).count("matches") == 4
+
+
+def test_a_constraint_on_other_axes_holds_in_a_stage():
+    mesh = sp.cpu_mesh(data=2, stage=4)
+
+    def loss(w, x):
+        rows = partial(lax.with_sharding_constraint, shardings=jax.NamedSharding(mesh, P("data")))
+        return (lax.scan(lambda h, w: (rows(jnp.tanh(h @ w)), None), x, w)[0] ** 2).mean()
+
+    plan = staged(jax.grad(loss), (weights(4)["w"], draw(ROWS, WIDTH)), mesh=mesh, microbatches=4)
+    assert plan.details.rewrites.pipeline.axes == ("stage",)
 
 
 def test_the_traffic_is_what_xla_sends():

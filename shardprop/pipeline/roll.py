@@ -53,6 +53,7 @@ def rolled(stacks: Stacks) -> Rolled:
         # What only prepares weights, or only follows from their gradients, stays outside.
         free = descendants(block.ops, rows) & ancestors(block.ops, rows) - scans
         free |= _from_constants(block)
+        _order_gradients(block)
         for by_line in True, False:
             roller = _Roller(block, free, weights, by_line)
             found = roller.run()
@@ -60,6 +61,14 @@ def rolled(stacks: Stacks) -> Rolled:
             if found or scans:
                 break
     return Rolled(drop_dead_code(copy) if changed else graph, between)
+
+
+def _order_gradients(block: Block) -> None:
+    """JAX may add two gradients the other way round in one layer. Put the earlier first in all."""
+    places = {value: place for place, op in enumerate(block.ops) for value in op.outputs}
+    for op in block.ops:
+        if op.name == "add_any":
+            op.inputs = sorted(op.inputs, key=lambda value: places.get(value, -1))
 
 
 def _from_constants(block: Block) -> set[Op]:
