@@ -12,7 +12,8 @@ The dots are the *bubble*. Those ticks run too, on anything, and their results a
 
 The stack is a scan, and its backward pass is another. `roll` makes those from unrolled layers, and
 `totals` moves out of them what needs the whole batch. `stacks` finds them, `timetable` says what
-runs when, `ticks` makes the loops of one scan, and `rewrite` puts those in the graph. A stage's
-operations are those of a piece (`shardprop.pieces`), in a region like the user's `shard_map`, so
-the search gives them the other axes as it would any others.
+runs when, `staged_scan` what the stages hold, and `ticks` makes the loops. `rewrite` puts those in
+the graph, with `rounds` where the two passes take turns. A stage's operations are those of a piece
+(`shardprop.pieces`), in a region like the user's `shard_map`, so the search gives them the other
+axes as it would any others.
 """

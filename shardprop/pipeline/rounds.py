@@ -17,7 +17,8 @@ from shardprop.passes.scope import Scope, integers
 from shardprop.pieces.part import Finder, Loop, Part, is_cut
 from shardprop.pieces.piece import Pieces
 from shardprop.pieces.rewrite import LoopMaker
-from shardprop.pipeline.ticks import Kind, State, Ticks
+from shardprop.pipeline.staged_scan import Kind, StagedScan, State
+from shardprop.pipeline.ticks import Ticks
 from shardprop.sharding.layout import Layout
 
 
@@ -103,7 +104,7 @@ def _pair(finder: Finder, first: Part, second: Part, way: Loop, rounds: int) -> 
     return pair if agree and pair.residuals else None
 
 
-def in_rounds(pair: Pair, forward: Ticks, backward: Ticks) -> list[Op]:
+def in_rounds(pair: Pair, forward: StagedScan, backward: StagedScan) -> list[Op]:
     """What takes the place of the two scans and the middle, in any order."""
     forward = replace(forward, ring=set(pair.residuals.values()), lasts_by_round=pair.lasts)
     backward = replace(backward, ring=pair.residuals, firsts_by_round=pair.firsts)
@@ -117,13 +118,15 @@ def in_rounds(pair: Pair, forward: Ticks, backward: Ticks) -> list[Op]:
     def residuals(state: State) -> dict[Op, Value]:
         return {port: state[Kind.BUFFER, writer] for port, writer in pair.residuals.items()}
 
-    filled = forward.run(outside, integers(0), idle, forward.start(outside), {})
+    filled = Ticks(forward).run(outside, integers(0), idle, forward.start(outside), {})
     early = {key: maker.ports.carry(x) for key, x in filled.items()}
     late = {key: maker.ports.carry(x) for key, x in backward.start(outside).items()}
 
     body = Scope(pair.forward.origin, maker.body.ops)
     state = {key: x.outputs[0] for key, x in early.items()} | forward.buffers(body, pair.lasts)
-    state = forward.run(body, body.call(lambda n: idle + n * each, maker.trip()), each, state, {})
+    state = Ticks(forward).run(
+        body, body.call(lambda n: idle + n * each, maker.trip()), each, state, {}
+    )
     pieces.of |= {port.outputs[1]: forward.result(body, port, state) for port in pair.lasts}
     maker.add_part()
     given = residuals(state)
@@ -135,7 +138,7 @@ def in_rounds(pair: Pair, forward: Ticks, backward: Ticks) -> list[Op]:
         body.call(lambda n: n * each, maker.trip()),
         {key: x.outputs[0] for key, x in late.items()},
     )
-    state |= backward.run(body, first, each, current, given)
+    state |= Ticks(backward).run(body, first, each, current, given)
     for key, carry in (early | late).items():
         carry.inputs[1] = state[key]
 
@@ -149,6 +152,8 @@ def in_rounds(pair: Pair, forward: Ticks, backward: Ticks) -> list[Op]:
     state = {key: carry.outputs[1] for key, carry in early.items()}
     forward.finish(outside, state)
     current = {key: carry.outputs[1] for key, carry in late.items()}
-    drained = backward.run(outside, integers(pipeline.busy_ticks), idle, current, residuals(state))
+    drained = Ticks(backward).run(
+        outside, integers(pipeline.busy_ticks), idle, current, residuals(state)
+    )
     backward.finish(outside, drained)
     return outside.ops

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -105,8 +104,14 @@ def loop(
     trip: Trip[Key],
     stacks: Sequence[Value] = (),
     reverse: bool = False,
+    unrolled: bool = False,
 ) -> dict[Key, Value]:
-    """Add a scan. `trip` takes the trip's number, the state and a layer of each stack."""
+    """Add a scan, or its trips one after another. `trip` takes the trip's number, the state and a
+    layer of each stack."""
+    if unrolled:
+        for number in map(integers, range(length)[:: -1 if reverse else 1]):
+            state = trip(scope, number, dict(state), [scope.read_slot(x, number) for x in stacks])
+        return dict(state)
     scan = new_scan(scope.origin, length, reverse)
     ports = PortMaker(scan)
     carries = {key: ports.carry(value) for key, value in state.items()}
@@ -122,19 +127,3 @@ def loop(
     close_scan(scan)
     scope.ops.append(scan)
     return {key: carry.outputs[1] for key, carry in carries.items()}
-
-
-def unrolled_loop(
-    scope: Scope,
-    length: int,
-    state: Mapping[Key, Value],
-    trip: Trip[Key],
-    stacks: Sequence[Value] = (),
-    reverse: bool = False,
-) -> dict[Key, Value]:
-    """The same trips, one after another in this block."""
-    current = dict(state)
-    for number in map(integers, range(length)[:: -1 if reverse else 1]):
-        layers = [scope.read_slot(stack, number) for stack in stacks]
-        current = trip(replace(scope), number, current, layers)
-    return current
