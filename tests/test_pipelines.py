@@ -18,6 +18,7 @@ from shardprop.pipeline.timetable import Pipeline
 from shardprop.testing import assert_matches
 from tests import staged_programs as programs
 from tests.helpers import (
+    BRIEF,
     SHARDS_EAGERLY,
     SLOW_GPU,
     counting,
@@ -112,9 +113,19 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_programs_have_the_results_of_one_device(name):
+    if BRIEF and name.split(",")[0] in ("decoding", "encoder_decoder", "every port"):
+        pytest.skip("the other programs cover what is particular to JAX")
     plan = staged(*PROGRAMS[name](), microbatches=4)
     passes = {"decoding": 1, "indexed": 1, "encoder_decoder": 4}.get(name.split(",")[0], 2)
     assert len(plan.details.stacks) == passes
+
+
+def test_rounds_need_no_loss_between_the_passes():
+    def loss(w, x):
+        return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, w)[0].sum()
+
+    with timetable(rounds=4):
+        staged(jax.grad(loss, (0, 1)), (weights(4)["w"], draw(ROWS, WIDTH)), 2, microbatches=8)
 
 
 def test_caches_are_right_when_interleaved():
@@ -122,6 +133,7 @@ def test_caches_are_right_when_interleaved():
         staged(*programs.decoding(True), 2, microbatches=4)
 
 
+@not_when_brief
 @pytest.mark.parametrize("axes", [{"a": 2, "b": 2, "c": 2}, {"a": 2, "b": 4}, {"a": 6}])
 def test_stages_lie_on_several_axes_or_on_a_part(axes):
     stages = 3 if axes == {"a": 6} else 4
@@ -184,6 +196,14 @@ def test_a_limit_is_met_by_rounds_with_nothing_recomputed():
     assert re.search(r"32 micro-batches, \d alive at once", str(fitted.plan(*args)))
 
 
+def test_a_tight_limit_gets_the_leanest_timetable():
+    """The fastest ones interleave few micro-batches, which are all alive at once."""
+    roomy = on_nodes(200e9, 1, layers=32, rows=16, stages=4, remat=False)
+    limit = int(0.7 * roomy.peak_bytes)
+    tight = on_nodes(200e9, 1, layers=32, rows=16, stages=4, remat=False, memory_limit=limit)
+    assert tight.peak_bytes <= limit and not tight.recomputed_flops
+
+
 def wide_gradient(ws, x):
     def loss(ws):
         layer = lambda h, w: (h + jax.nn.gelu(h @ w[0]) @ w[1], None)  # noqa: E731
@@ -237,6 +257,7 @@ def test_xla_keeps_to_a_pipeline_with_cudnn_inside():
     assert plan.peak_bytes == pytest.approx(compiled.peak_bytes, rel=0.2)
 
 
+@not_when_brief
 def test_the_report_and_the_file(tmp_path):
     fn, args = programs.encoder_decoder(False)
     options = {"mesh": sp.cpu_mesh(x=8), "hardware": SHARDS_EAGERLY}

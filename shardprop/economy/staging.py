@@ -3,6 +3,7 @@ nothing, and then by recomputing."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -71,17 +72,25 @@ class Staging:
             if seconds > slowest or len(trials) == _MOST_SEARCHES:
                 break
             try:
-                if (pipeline, limit) not in self._made:
-                    self._made[pipeline, limit] = self._fitted(pipeline, limit)
+                trials.append(self._cached(pipeline, limit))
             except NoPipeline as failure:  # a kernel may not take so few rows
                 refusal = failure
                 continue
-            trials.append(self._made[pipeline, limit])
             if trials[-1].peak <= limit:
                 slowest = min(slowest, max(_NEAR * ranked[0][0], trials[-1].seconds / _MISJUDGED))
         if not trials:
             raise refusal
+        if all(trial.peak > limit for trial in trials):  # the estimate knows nothing of memory
+            alike = [each for _, each in ranked if each.stages == ranked[0][1].stages]
+            finest = max(alike, key=lambda each: each.microbatches)
+            with contextlib.suppress(NoPipeline):
+                trials.append(self._cached(finest._replace(chunks=1, lag=1), limit))
         return min(trials, key=lambda trial: trial.rank(limit))
+
+    def _cached(self, pipeline: Pipeline, limit: float) -> Trial:
+        if (pipeline, limit) not in self._made:
+            self._made[pipeline, limit] = self._fitted(pipeline, limit)
+        return self._made[pipeline, limit]
 
     @cached_property
     def _stacks(self) -> Stacks:

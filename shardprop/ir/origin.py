@@ -51,7 +51,7 @@ class Origin(NamedTuple):
         """The lines of the call stack, less JAX's. Each trip of a Python loop has the same."""
         traceback = self.eqn and self.eqn.source_info.traceback
         frames = zip(*traceback.raw_frames()) if traceback else ()
-        own = [_line(code, at) for code, at in frames if not code.co_filename.startswith(_JAX)]
+        own = [_like_line(code, at) for code, at in frames if not code.co_filename.startswith(_JAX)]
         return (*own, *(self.caller.calls() if self.caller else ()))
 
     def is_backward(self) -> bool:
@@ -92,7 +92,10 @@ def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES)
 
 
-@lru_cache(maxsize=1 << 12)
 def _line(code: Any, offset: int) -> str:
     line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
     return f"{code.co_filename}:{line or code.co_firstlineno}"
+
+
+# Only for telling lines apart: the same code in two files compares equal, and shares an entry.
+_like_line = lru_cache(maxsize=1 << 12)(_line)

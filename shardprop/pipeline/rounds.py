@@ -67,9 +67,10 @@ def _pair(finder: Finder, first: Part, second: Part, way: Loop, rounds: int) -> 
     chosen, outputs = finder.spread(way._replace(count=rounds)), {x.outputs[1] for x in lasts}
     needed = ancestors(ops, [backward]).intersection(span)
     readers = {op for op in span if is_cut(op, chosen) and not outputs.isdisjoint(op.inputs)}
-    if not span or not lasts:
-        return None
-    middle = finder.holding(needed | readers, span, finder.axis(rounds), chosen)
+    if span:
+        middle = finder.holding(needed | readers, span, finder.axis(rounds), chosen)
+    else:  # the gradient of a plain sum does not read what is summed
+        middle = Part(finder.graph, first.block, finder.axis(rounds), chosen)
     if middle.couplings or not needed.issubset(middle.ops):
         return None
     finder.take_producers(middle)
