@@ -199,9 +199,9 @@ def test_a_limit_is_met_by_rounds_with_nothing_recomputed():
 def test_a_tight_limit_gets_the_leanest_timetable():
     """The fastest ones interleave few micro-batches, which are all alive at once."""
     roomy = on_nodes(200e9, 1, layers=32, rows=16, stages=4, remat=False)
-    limit = int(0.7 * roomy.peak_bytes)
+    limit = 36 << 30
     tight = on_nodes(200e9, 1, layers=32, rows=16, stages=4, remat=False, memory_limit=limit)
-    assert tight.peak_bytes <= limit and not tight.recomputed_flops
+    assert tight.peak_bytes <= limit < roomy.peak_bytes and not tight.recomputed_flops
 
 
 def wide_gradient(ws, x):

@@ -32,7 +32,7 @@ function showTimeline() {
     const [y, height] = { loop: [16, 82], kernels: [24, 28], collective: [60, 28] }[kind];
     const box = { class: kind, x: 76 + span.start * scale, width: Math.max(span.seconds * scale, 0.5), y, height };
     add(add(svg, "rect", box), "title", {}, `${span.what}, ${span.time}${span.source && ` at ${span.source}`}`);
-    if (kind === "loop" && box.width > 50) add(svg, "text", { x: box.x + box.width, y: 12, "text-anchor": "end" }, `${span.trips} times`);
+    if (kind === "loop" && span.trips > 1 && box.width > 50) add(svg, "text", { x: box.x + box.width, y: 12, "text-anchor": "end" }, `${span.trips} times`);
   }
 }
 
