@@ -15,7 +15,7 @@ from shardprop import planner
 from shardprop.resharding import resharder, steps
 from shardprop.schedule import deadlines
 from shardprop.search import formulate
-from tests.helpers import SLOW_GPU
+from tests.helpers import SLOW_GPU, not_when_brief
 
 
 def llama(scan):
@@ -25,6 +25,7 @@ def llama(scan):
 
 
 @pytest.mark.parametrize("scan", [True, False])
+@not_when_brief
 def test_shared_gathers_grouped_layers_and_fences_keep_the_numbers(scan):
     case, plans = llama(scan), []
     options, host = case.jit_options(case.device_mesh()), case.sample()

@@ -19,7 +19,7 @@ import shardprop as sp
 from examples import gpt
 from shardprop.rules.registry import RULES
 from shardprop.testing import assert_matches
-from tests.helpers import SHARDS_EAGERLY, counting, draw, python
+from tests.helpers import SHARDS_EAGERLY, counting, draw, not_when_brief, python
 
 X, Y, TX = draw(16, 8), draw(16, 4), optax.sgd(0.1, momentum=0.9)
 
@@ -186,6 +186,7 @@ def test_many_queued_steps_do_not_deadlock():
     assert python(code, timeout=120) == "0.0\n"
 
 
+@not_when_brief
 def test_an_ensemble_of_stiff_equations_solves_its_systems_sharded(cpu_mesh):
     import diffrax
 

@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh
 import shardprop as sp
 from shardprop.api import executable
 from shardprop.strategies.strategy import Strategy
-from tests.helpers import counting, draw, struct
+from tests.helpers import counting, draw, not_when_brief, struct
 
 LAYERS, BATCH = [draw(6, 256, 256, seed=seed) / 16 for seed in range(3)], draw(2048, 256)
 
@@ -33,6 +33,7 @@ def limited(mesh, limit):
     return sp.jit(gradient, mesh=mesh, in_shardings=(P(None, "x"), P("x")), memory_limit=limit)
 
 
+@not_when_brief
 def test_lower_limits_fit_and_send_more_down_to_a_refusal(cpu_mesh):
     mesh, want, sent = cpu_mesh(x=8), jax.jit(gradient)(LAYERS, BATCH), []
     with pytest.raises(sp.MemoryLimitError, match="largest values at the peak.*\n.*f32"):

@@ -196,6 +196,7 @@ def test_a_limit_is_met_by_rounds_with_nothing_recomputed():
     assert re.search(r"32 micro-batches, \d alive at once", str(fitted.plan(*args)))
 
 
+@not_when_brief
 def test_a_tight_limit_gets_the_leanest_timetable():
     """The fastest ones interleave few micro-batches, which are all alive at once."""
     roomy = on_nodes(200e9, 1, layers=32, rows=16, stages=4, remat=False)

@@ -17,7 +17,7 @@ import shardprop as sp
 from benchmarks.workloads import models, scale
 from shardprop.sharding.layout import Cut, Layout, Sizes, positions
 from shardprop.testing import assert_matches
-from tests.helpers import SHARDS_EAGERLY, counting, draw, python, run, struct
+from tests.helpers import SHARDS_EAGERLY, counting, draw, not_when_brief, python, run, struct
 
 FINE = {"x_2by4": 2, "x_4by1": 4}
 W, BATCH = draw(2, 4, 3), draw(2, 4, 3, seed=1)
@@ -298,6 +298,7 @@ def test_an_array_of_many_short_dimensions_is_not_replicated(cpu_mesh):
     assert list(plan.fine_mesh.values()) == [2, 2, 2] and not plan.collectives
 
 
+@not_when_brief
 def test_an_axis_is_split_where_nodes_end():
     """Over a slow network, weights are sharded within a node and only the batch across nodes."""
     slow = dataclasses.replace(sp.Hardware.preset("h100"), network_bandwidth=3e9)
