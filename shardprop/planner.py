@@ -21,6 +21,7 @@ from rich.console import Console
 
 from shardprop import compat
 from shardprop.cost.evaluate import Evaluation, evaluate
+from shardprop.economy.algorithms import best_choice
 from shardprop.economy.economy import Economy
 from shardprop.economy.rewrites import Rewrites
 from shardprop.economy.trials import Allowed
@@ -286,19 +287,23 @@ def _search(request: Request, graph: Graph, cluster: Cluster, share: float) -> _
 
     with _progress(request.name) as tick:
         settings = request.donated, request.spend, tick, prefetch, request.finer
-        economy = Economy(
-            graph,
-            resharder_on(sizes).cluster,
-            request.allowed,
-            may_split,
-            lambda graph, sizes: Search(graph, resharder_on(sizes), *settings),
-            layouts,
-        )
-        best = economy.run(budget)
+
+        def economy_of(graph: Graph) -> Economy:
+            return Economy(
+                graph,
+                resharder_on(sizes).cluster,
+                request.allowed,
+                may_split,
+                lambda graph, sizes: Search(graph, resharder_on(sizes), *settings),
+                layouts,
+            )
+
+        algorithms, economy, best = best_choice(graph, cluster, economy_of, budget)
         needs = None
         if budget is not None and best.peak > budget:  # only a first try's figure is shown
             needs = (economy.least_limit(best) if share == MARGIN else best.peak) / share
-    return _Solved(best.rewrites, best.search.graph, best.proposal.evaluation, needs)
+    rewrites = best.rewrites._replace(algorithms=algorithms)
+    return _Solved(rewrites, best.search.graph, best.proposal.evaluation, needs)
 
 
 def _checked_against(saved: PlanData, request: Request, cluster: Cluster) -> Request:

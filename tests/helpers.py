@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import dataclasses
+import math
 import os
 import subprocess
 import sys
@@ -17,6 +18,8 @@ import pytest
 
 import shardprop as sp
 from shardprop import planner
+from shardprop.algorithms.catalogue import ALGORITHMS, with_algorithms
+from shardprop.economy.algorithms import Choice
 from shardprop.schedule import chunks, interior, rotation
 from shardprop.search import exposed, fit
 from shardprop.testing import assert_matches
@@ -86,6 +89,27 @@ def always_overlapping():
         mock.patch.object(interior, "_MOST_EDGE", 1),
     ):
         yield
+
+
+@contextlib.contextmanager
+def every_algorithm():
+    """Each is used wherever it applies, whether it pays or not."""
+
+    def forced(graph, cluster, economy_of, limit):
+        graph, names = with_algorithms(graph, ALGORITHMS, math.prod(cluster.sizes.values()))
+        economy = economy_of(graph)
+        return Choice(names, economy, economy.run(limit))
+
+    with mock.patch.object(planner, "best_choice", forced):
+        yield
+
+
+def algorithms_used(fn, *args, devices, tolerance=None, **options):
+    """Check `sp.jit(fn)` with every algorithm against one device, and return their names."""
+    planned = sp.jit(fn, mesh=sp.cpu_mesh(x=devices), hardware=SHARDS_EAGERLY, **options)
+    with every_algorithm():
+        assert_matches(planned(*args), jax.jit(fn)(*args), tolerance)
+        return planned.plan(*args).details.rewrites.algorithms
 
 
 def collectives_in_loops(plan):

@@ -45,7 +45,8 @@ class Plan(PlanData):
         """Raise `ShardingError`, naming the offenders, if the plan breaks any of these bounds.
 
         `max_replicated_bytes` bounds each value that is passed or computed replicated. `forbid`
-        lists kinds of collective, and may hold "unruled".
+        lists kinds of collective, and may hold "unruled", "repeated" for work that the report names
+        as not spread, and "gathered" for such work on a gathered operand.
         """
         check.check(self, max_wire_bytes, max_peak_bytes, max_replicated_bytes, forbid)
 

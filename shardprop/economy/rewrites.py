@@ -1,9 +1,11 @@
-"""The changes to a graph that save memory or traffic, as plain data, and making them."""
+"""The changes to a graph that save memory, traffic or work, as plain data, and making them."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+from shardprop.algorithms.catalogue import with_algorithms
 from shardprop.hardware.cluster import Cluster
 from shardprop.ir.graph import Graph
 from shardprop.pieces.part import Loop
@@ -16,13 +18,14 @@ from shardprop.remat.rewrite import recomputing
 
 
 class Rewrites(NamedTuple):
-    """They are made in this order, and each refers to the graph that the one before left. With a
-    `pipeline`, the first is to the graph that is `stacked`."""
+    """The `algorithms` are applied first, and the others in this order. Each refers to the graph
+    that the one before left. With a `pipeline`, that is `stacked` before anything is recomputed."""
 
     recompute: tuple[Recompute, ...] = ()
     batch: tuple[Loop, ...] = ()  # at most one
     parts: tuple[Loop, ...] = ()
     pipeline: Pipeline | None = None
+    algorithms: tuple[str, ...] = ()
 
     @property
     def microbatches(self) -> int:
@@ -31,6 +34,7 @@ class Rewrites(NamedTuple):
         return self.batch[0].count if self.batch else 1
 
     def applied(self, graph: Graph, cluster: Cluster) -> Graph:
+        graph, _ = with_algorithms(graph, self.algorithms, math.prod(cluster.sizes.values()))
         if self.pipeline:
             graph = stacked(graph, cluster).finder.graph
         if self.recompute:

@@ -15,7 +15,7 @@ from shardprop.frontend.trace import trace, without_mesh_types
 from shardprop.hardware.backend import Backend
 from shardprop.ir.graph import Block, Op, Value, needs_x64
 from shardprop.ir.origin import Origin
-from shardprop.rules.registry import ATTENTION, RULES
+from shardprop.rules.registry import RULES
 from shardprop.sharding.layout import Axes, Sizes
 from shardprop.sharding.mesh import with_auto_axes
 
@@ -30,7 +30,6 @@ _OUTSIDE = {
     "device_put",
     "random_poisson",
     "rng_uniform",
-    *ATTENTION,
 }
 # Their primitives only steer JAX's transformations. Lineax, Diffrax and Optimistix use Equinox's.
 _LIBRARIES = "equinox.", "jax.experimental.sparse."

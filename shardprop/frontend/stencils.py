@@ -77,6 +77,8 @@ def _windows_of_result(builder: Builder, op: Op) -> _Windows | None:
             parts.append(part)
     if len({part.grid for part in parts}) != 1 or not is_elementwise(op):
         return None
+    if op.origin.scan_level():  # no stencil, and it must stay as `algorithms` knows it
+        return None
     corners = frozenset().union(*(part.corners for part in parts))
     depth = 1 + max(part.depth for part in parts)
     return _Windows(parts[0].grid, corners, depth) if depth <= _MOST_DEPTH else None

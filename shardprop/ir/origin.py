@@ -18,6 +18,7 @@ _JAX = str(Path(jax.__file__).parent) + "/"
 _PACKAGES = sysconfig.get_path("purelib") + "/"
 _LIBRARIES = _JAX, _OURS, _PACKAGES, sysconfig.get_path("stdlib") + "/"
 _TRACER = _OURS + "frontend/trace.py"
+_SCAN_LEVEL = "associative_scan.<locals>._scan"
 
 
 class Origin(NamedTuple):
@@ -57,6 +58,12 @@ class Origin(NamedTuple):
     def is_backward(self) -> bool:
         """Whether JAX made it for a backward pass."""
         return bool(self.eqn) and "transpose(" in str(self.scope + self.eqn.source_info.name_stack)
+
+    def scan_level(self) -> int:
+        """How deep it lies in the tree of a `lax.associative_scan`, or of its gradient. Else 0."""
+        traceback = self.eqn and self.eqn.source_info.traceback
+        codes = traceback.raw_frames()[0] if traceback else ()
+        return sum(x.co_qualname == _SCAN_LEVEL and x.co_filename.startswith(_JAX) for x in codes)
 
     def library(self) -> str:
         """The installed package whose code called JAX here, or nothing if the user's own did."""

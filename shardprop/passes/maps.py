@@ -17,8 +17,8 @@ from jax import lax
 from shardprop.ir.graph import Block, Graph, Op, Role, Value
 from shardprop.passes.dead_code import drop_dead_code
 from shardprop.passes.edit import edit_blocks
+from shardprop.passes.rows import alongside
 from shardprop.passes.scans import ports_of
-from shardprop.rules.registry import is_built_in, rule_for
 
 
 def deal_out_samples(graph: Graph) -> Graph:
@@ -70,7 +70,7 @@ def sample_dims(scan: Op) -> dict[Value, int]:
         ):
             return {}  # the same for each chunk, so it tells samples apart by their place
         for op, tensor in touching[value]:
-            if (dims := _alongside(op, tensor, found[value])) is None:
+            if (dims := alongside(op, tensor, found[value])) is None:
                 return {}
             for other, dim in dims:
                 if other not in found:
@@ -80,20 +80,6 @@ def sample_dims(scan: Op) -> dict[Value, int]:
     sizes = {value.shape[dim] for value, dim in found.items()}
     is_first = all(found.get(use.value) == 0 for use in body.results)
     return found if len(sizes) == 1 and is_first else {}
-
-
-def _alongside(op: Op, tensor: int, dim: int) -> list[tuple[Value, int]] | None:
-    """The dimensions that are the samples' too. None if their order could matter."""
-    rule, operands = rule_for(op), len(op.inputs)
-    for factor in rule.factors.values() if rule and is_built_in(op) else ():
-        tensors = {place.tensor for place in factor.places}
-        plain = not (factor.partial or factor.ordered or factor.exchanges or factor.divides)
-        kept = tensors.issuperset(range(operands, len(op.tensors)))
-        # Made of nothing, it could count the samples, as an iota does.
-        given = min(tensors, default=0) < operands or op.name == "broadcast_in_dim"
-        if (tensor, dim, 1) in factor.places and plain and kept and given:
-            return [(op.tensors[place.tensor], place.dim) for place in factor.places]
-    return None
 
 
 def _deal(block: Block) -> None:

@@ -42,7 +42,12 @@ class Scope:
         return results
 
     def call(self, fn: Callable[..., Any], *operands: Value, like: Sequence[Value] = ()) -> Value:
-        return self.inline(traced_on(fn, operands, like), *operands)[0]
+        return self.results(fn, *operands, like=like)[0]
+
+    def results(
+        self, fn: Callable[..., Any], *operands: Value, like: Sequence[Value] = ()
+    ) -> list[Value]:
+        return self.inline(traced_on(fn, operands, like), *operands)
 
     def emit(self, name: str, inputs: list[Value], result: Value, **params: Any) -> Value:
         """Add an operation that is not one of JAX's."""

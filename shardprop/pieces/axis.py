@@ -51,7 +51,7 @@ class Axis:
             return None
         results = zip(op.outputs, found.layouts[len(op.inputs) :])
         if not all(layout.axes or not value.size for value, layout in results):
-            return None  # such as the gradient of cuDNN's bias, which it sums by itself
+            return None  # each piece would compute all of it
         if op.role is Role.PREDICATE and not found.layouts[0].divides(
             op.inputs[0].shape, self.sizes
         ):
@@ -107,7 +107,7 @@ def _rule(op: Op) -> Rule | None:
         return Rule(aligned(op) | linear(op, [0])) if in_order else None
     if op.has_effects or op.pins or op.role is Role.BOUNDARY:
         return None
-    if op.outside and (op.name not in ATTENTION or op.params["dropout_rate"]):
+    if op.outside or (op.name in ATTENTION and op.params["dropout_rate"]):
         return None
     if any(value.offloaded for value in op.tensors):
         return None

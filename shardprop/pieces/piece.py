@@ -19,6 +19,7 @@ from shardprop.passes.scope import Scope, typed
 from shardprop.pieces.axis import AXIS
 from shardprop.pieces.part import Part
 from shardprop.pieces.stacks import Stacking
+from shardprop.rules.registry import ATTENTION
 from shardprop.strategies.strategy import Strategy
 from shardprop.sums.widths import are_few, bits_for, retyped, wider
 
@@ -157,7 +158,7 @@ def _pass_in(region: Op, constant: Op) -> None:
 def _keeps_its_form(op: Op, strategy: Strategy) -> bool:
     """Whether the same operation on smaller values computes a piece. That is so of the planner's
     own operations and of kernels, whose local forms would lose what is known of them."""
-    if op.name in ("local_call", "constraint") or not strategy.factors[0].places:
+    if op.name in ("local_call", "constraint", *ATTENTION) or not strategy.factors[0].places:
         return True
     if op.name == "join":
         return not strategy.layouts[-1].dims[op.params["dim"]]

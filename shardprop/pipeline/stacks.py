@@ -12,7 +12,6 @@ from shardprop.passes.scans import ports_of
 from shardprop.pieces.axis import Chosen
 from shardprop.pieces.choose import Batch, described
 from shardprop.pieces.part import Finder, Loop, Part
-from shardprop.rules.registry import ATTENTION
 
 
 class NoPipeline(ShardingError):
@@ -139,7 +138,7 @@ def _objection(op: Op) -> str:
         return "might never end on a stage that has no micro-batch yet"
     if op.has_effects and not op.ports:
         return "has effects, which must happen once for each layer, and in order"
-    if op.outside and not op.ports and op.name not in ATTENTION:
+    if op.outside and not op.ports:
         return "must run on all devices at once"
     if any(value.offloaded or value.opaque for value in op.tensors):
         return "has values that are not arrays in the devices' own memory"

@@ -161,7 +161,6 @@ class Ticks:
             use.op: pieces.operand(use, inside, {}, pieces.like(use.op.outputs[0]).dtype)
             for use in body.results
         }
-        _run_inside(inside.ops)
         scope.ops += inside.ops
         is_real = self._is_real(scope, tick, number)
         for (kind, port), old in state.items():
@@ -185,11 +184,3 @@ class Ticks:
             return (chunk * stages + stage) * each + number < self.staged.layers
 
         return scope.call(is_real, tick.turn.chunk, tick.stage, number)
-
-
-def _run_inside(ops: list[Op]) -> None:
-    """cuDNN's attention is the only outside operation of a piece. On shards it is one kernel."""
-    for op in ops:
-        op.outside = False
-        for block in op.blocks:
-            _run_inside(block.ops)

@@ -79,6 +79,22 @@ class Saving(NamedTuple):
     seconds: float
 
 
+class Repeat(NamedTuple):
+    """A source line whose work is the same on so many devices, its `copies`.
+
+    Attributes:
+        what: its dearest such operation.
+        seconds: how much less its kernels would take if they were spread.
+        gathered_bytes: of the largest operand that is gathered for it, or 0.
+    """
+
+    source: str
+    what: str
+    copies: int
+    seconds: float
+    gathered_bytes: int
+
+
 class Stack(NamedTuple):
     """A pass over layers that runs as a pipeline. A backward pass is in `reverse`."""
 
@@ -112,6 +128,7 @@ class Details(NamedTuple):
     rewrites: Rewrites
     savings: Sequence[Saving]  # dearest first
     stacks: Sequence[Stack]
+    repeats: Sequence[Repeat] | None  # dearest first. None in a file from before version 8.
 
     @property
     def interior(self) -> list[Operation]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from shardprop.ir.graph import Graph, Op, Role, Use, Value
 from shardprop.resharding.steps import Step
 from shardprop.rules.collectives import COLLECTIVES
+from shardprop.rules.registry import ATTENTION
 from shardprop.rules.vocabulary import Work
 from shardprop.schedule.program import Instruction, Reshard
 from shardprop.sharding.layout import Axes, Layout, Sizes
@@ -27,6 +28,7 @@ _OPERATIONS = {
     "reduce_max": "maximum",
     "reduce_min": "minimum",
     "add_any": "sum of gradients",
+    **dict.fromkeys(ATTENTION, "attention"),
 }
 _PORTS = {
     Role.KEPT: "next reader",
@@ -98,7 +100,7 @@ class Explainer:
         else:
             what = self._subject(op.inputs[0], instruction.inputs[0].layout)
             reason = (
-                f"{what} is split over {over} along the dimension that the {_noun(op)} works across"
+                f"{what} is split over {over} along the dimension that the {noun(op)} works across"
             )
         return op.origin.source(), reason
 
@@ -134,7 +136,7 @@ class Explainer:
                     )
                 return (
                     pinned.origin.source(),
-                    f"the constraint here pins {what} to {spec}, but the {_noun(reader.op)} needs "
+                    f"the constraint here pins {what} to {spec}, but the {noun(reader.op)} needs "
                     f"it {needs}",
                 )
         if reader.op in self.result_paths:
@@ -144,7 +146,7 @@ class Explainer:
         if self.name(value):
             had = f"pinned as {had}" if self._is_pinned(value) else f"stored as {had}"
         source = reader.op.origin.source() or self.source(value)
-        return source, f"{what} is {had}, but the {_noun(reader.op)} needs it {needs}"
+        return source, f"{what} is {had}, but the {noun(reader.op)} needs it {needs}"
 
     def _is_pinned(self, value: Value) -> bool:
         name = self.name(value)
@@ -203,7 +205,7 @@ class Explainer:
                 named = next((t for t in operands if self.name(op.inputs[t])), operands[0])
                 what = self._subject(op.inputs[named], strategy.layouts[named])
                 kind = {"gather": "indexed", "reduce_sum": "summed"}.get(op.name, "contracted")
-                effect = f"the {_noun(op)} must be added up over {over}"
+                effect = f"the {noun(op)} must be added up over {over}"
                 return op.origin.source(), f"{what} is split on its {kind} dimension, so {effect}"
             if factor and not factor.places:
                 pending += [each for each in reversed(op.inputs) if each not in seen]
@@ -211,7 +213,7 @@ class Explainer:
         return self.source(value), f"{self.name(value) or 'the value'} is a partial sum over {over}"
 
 
-def _noun(op: Op) -> str:
+def noun(op: Op) -> str:
     if op.params.get("passes_sums") or op.name.endswith(("_slot", "stack_layers", "round_total")):
         return "pipeline"
     if op.role:

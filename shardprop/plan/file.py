@@ -26,6 +26,7 @@ from shardprop.plan.data import (
     Held,
     Operation,
     PlanData,
+    Repeat,
     Saving,
     Span,
     Stack,
@@ -36,7 +37,7 @@ from shardprop.sharding.layout import Cut, Layout, Sizes
 from shardprop.sharding.mesh import sharding_for
 from shardprop.sharding.storage import stored_spec
 
-FORMAT = 7
+FORMAT = 8
 _KEY = "shardprop_plan"
 _REMEDY = "Restore it from version control, or plan again and save."
 
@@ -99,6 +100,8 @@ def load(path: str | os.PathLike[str], kind: type[_Kind]) -> _Kind:
             _from_version_5(document)
         if version <= 6:
             document |= {"stages": 1, "pipeline": None, "stacks": []}
+        if version <= 7:
+            document |= {"algorithms": [], "repeats": None}
         return _decode(document, _relocator(lambda file: os.path.normpath(folder / file)), kind)
     except (KeyError, TypeError, ValueError) as failure:
         raise ShardingError(f"{path} is not a whole plan: {failure!r}. {_REMEDY}") from None
@@ -223,6 +226,9 @@ def _encode(plan: PlanData, relocate: _Relocate) -> dict[str, Any]:
             each._asdict() | {"source": relocate(each.source)} for each in details.timeline
         ],
         "savings": [each._asdict() | {"source": relocate(each.source)} for each in details.savings],
+        "repeats": details.repeats
+        and [each._asdict() | {"source": relocate(each.source)} for each in details.repeats],
+        "algorithms": list(details.rewrites.algorithms),
         "recompute": [each._asdict() for each in details.rewrites.recompute],
         "loops": [each._asdict() for each in (*details.rewrites.batch, *details.rewrites.parts)],
         "pipeline": details.rewrites.pipeline and details.rewrites.pipeline._asdict(),
@@ -266,7 +272,7 @@ def _rewrites(document: dict[str, Any]) -> Rewrites:
     batch, parts = tuple(x for x in loops if not x.reach), tuple(x for x in loops if x.reach)
     saved = document["pipeline"]
     pipeline = saved and Pipeline(**saved | {"axes": tuple(saved["axes"])})
-    return Rewrites(tuple(steps), batch, parts, pipeline)
+    return Rewrites(tuple(steps), batch, parts, pipeline, tuple(document["algorithms"]))
 
 
 def _decode(document: dict[str, Any], relocate: _Relocate, kind: type[_Kind]) -> _Kind:
@@ -328,6 +334,8 @@ def _decode(document: dict[str, Any], relocate: _Relocate, kind: type[_Kind]) ->
         _rewrites(document),
         [Saving(**each | {"source": relocate(each["source"])}) for each in document["savings"]],
         [Stack(**each | {"source": relocate(each["source"])}) for each in document["stacks"]],
+        document["repeats"]
+        and [Repeat(**each | {"source": relocate(each["source"])}) for each in document["repeats"]],
     )
     copied = (
         "function",

@@ -15,6 +15,7 @@ from shardprop.ir.digest import digest
 from shardprop.ir.graph import Graph, Op, Use, Value
 from shardprop.plan.data import Collective, Details, Held, Operation, Stack, Tensor
 from shardprop.plan.explain import Explainer
+from shardprop.plan.repeats import repeats
 from shardprop.plan.savings import recomputed_flops, savings
 from shardprop.plan.spans import drawn_spans, kernel_seconds
 from shardprop.schedule.program import Instruction, Reshard, ShardedValue
@@ -130,6 +131,7 @@ class Recorder:
                     Stack(x.origin.source(), *x.params["stack"]) for x in self.graph.staged
                 )
             ],
+            repeats(self.graph, self.evaluation),
         )
 
     def _result(self, op: Op) -> tuple[int, str]:

@@ -18,8 +18,6 @@ from shardprop.passes.scans import ports_of
 from shardprop.remat.segments import segments_of, turn_of
 from shardprop.rules.registry import RULES
 
-# Whatever runs outside the manual regions stays as it is, but for these pure kernels.
-_PURE_KERNELS = "dot_product_attention_fwd_wrapper", "custom_partitioning"
 _CHOICES = "argmax", "argmin", "top_k", "approx_top_k", "sort"
 
 
@@ -174,7 +172,7 @@ def _can_repeat(op: Op) -> bool:
     for each in op.walk():
         if each.has_effects or each.role is Role.BARRIER or each.name not in RULES:
             return False
-        if each.outside and each.name not in _PURE_KERNELS:
+        if each.outside and each.name != "custom_partitioning":  # the only pure one
             return False
         if each.name in _CHOICES and is_float(each.inputs[0]):
             return False

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 
 from shardprop.errors import ShardingError
 from shardprop.plan.data import Collective, Held, PlanData
-from shardprop.report.groups import collective_groups
+from shardprop.report.groups import collective_groups, described_repeat
 from shardprop.units import parse_bytes, show_bytes
 
-_KINDS = "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "permute", "unruled"
+_COLLECTIVES = "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "permute"
+_OTHERS = "unruled", "repeated", "gathered"
 _MOST_NAMED = 5
 
 Bound = int | str | None
@@ -30,6 +31,23 @@ def _values(found: Iterable[Held]) -> list[str]:
     ]
 
 
+def _forbidden(plan: PlanData, name: str) -> list[str]:
+    if (kind := name.replace("-", "_")) in _COLLECTIVES:
+        return _collectives(each for each in plan.collectives if each.kind == kind)
+    if kind not in _OTHERS:
+        raise ShardingError(
+            f"forbid: {name!r} is not a kind of collective. Use any of {[*_COLLECTIVES, *_OTHERS]}."
+        )
+    if kind == "unruled":
+        return list(plan.unruled)
+    if plan.details.repeats is None:
+        raise ShardingError(
+            f"forbid: this plan's file is too old to say what is {kind}. Plan again, and save that."
+        )
+    found = [each for each in plan.details.repeats if kind == "repeated" or each.gathered_bytes]
+    return [f"{each.source}: {described_repeat(each)}" for each in found]
+
+
 def check(
     plan: PlanData, wire: Bound, peak: Bound, replicated: Bound, forbid: Iterable[str] | str
 ) -> None:
@@ -47,13 +65,8 @@ def check(
         if large := _values(held for held in plan.details.replicated if held.tensor.bytes > most):
             faults[f"It replicates values over max_replicated_bytes={replicated!r}"] = large
     for name in [forbid] if isinstance(forbid, str) else forbid:
-        if (kind := name.replace("-", "_")) not in _KINDS:
-            raise ShardingError(
-                f"forbid: {name!r} is not a kind of collective. Use any of {list(_KINDS)}."
-            )
-        found = _collectives(each for each in plan.collectives if each.kind == kind)
-        if offenders := list(plan.unruled) if kind == "unruled" else found:
-            faults[f"It has what {kind!r} forbids"] = offenders
+        if offenders := _forbidden(plan, name):
+            faults[f"It has what {name.replace('-', '_')!r} forbids"] = offenders
     if faults:
         lines = [f"The plan for {plan.function} fails its check."]
         for fault, offenders in faults.items():

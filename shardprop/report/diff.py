@@ -47,7 +47,9 @@ def _lines(old: PlanData, new: PlanData) -> Iterator[str]:
     ours, theirs = old.details.rewrites, new.details.rewrites
     if ours.pipeline != theirs.pipeline and old.stages == new.stages:
         yield "the pipeline has another timetable"
-    if ours._replace(pipeline=None) != theirs._replace(pipeline=None):
+    if ours.algorithms != theirs.algorithms:
+        yield f"algorithms: {list(ours.algorithms)} -> {list(theirs.algorithms)}"
+    if (ours.recompute, ours.batch, ours.parts) != (theirs.recompute, theirs.batch, theirs.parts):
         yield "other values are recomputed, or other parts run in pieces"
     if ours != theirs:  # the operations then do not pair up
         return

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from shardprop.pipeline.timetable import Pipeline
-from shardprop.plan.data import Collective, Held, PlanData, Saving, Tensor
+from shardprop.plan.data import Collective, Held, PlanData, Repeat, Saving, Tensor
 from shardprop.units import show_bytes, show_flops, show_seconds
 
 _LARGE_SHARE = 0.02  # of the peak
@@ -126,6 +126,8 @@ def totals(plan: PlanData) -> dict[str, str]:
         "peak": show_bytes(plan.peak_bytes) + limit,
         "products": show_flops(plan.flops),
     }
+    if algorithms := plan.details.rewrites.algorithms:
+        found["rewritten"] = "; ".join(algorithms)
     if pipeline := plan.details.rewrites.pipeline:
         found["pipeline"] = _pipeline(plan, pipeline)
     if plan.details.savings:
@@ -171,6 +173,11 @@ def described(saving: Saving) -> str:
         return f"recomputes {what}" + (f", {saving.times} times" if saving.times > 1 else "")
     pieces = "micro-batches" if saving.kind == "microbatches" else "pieces"
     return f"runs in {saving.times} {pieces} of {saving.what}"
+
+
+def described_repeat(repeat: Repeat) -> str:
+    gathered = f", on {show_bytes(repeat.gathered_bytes)} gathered" if repeat.gathered_bytes else ""
+    return f"{repeat.copies} devices each compute the same {repeat.what}{gathered}"
 
 
 def _exposed_lines(plan: PlanData) -> str:

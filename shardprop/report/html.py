@@ -116,8 +116,8 @@ def _data(plan: PlanData) -> dict[str, Any]:
 
 
 def _files(plan: PlanData) -> list[dict[str, Any]]:
-    """The user's lines, each with its largest result, its share of the step, its collectives and
-    what it does to save memory."""
+    """The user's lines, each with its largest result, its share of the step, its collectives,
+    what it does to save memory, and what it repeats."""
     largest: dict[str, Tensor] = {}
     seconds: dict[str, float] = defaultdict(float)
     sent: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -132,6 +132,8 @@ def _files(plan: PlanData) -> list[dict[str, Any]]:
     saved: dict[str, list[str]] = defaultdict(list)
     for saving in plan.details.savings:
         saved[saving.source].append(groups.described(saving))
+    for repeat in plan.details.repeats or ():
+        saved[repeat.source].append(groups.described_repeat(repeat))
     numbers: dict[str, set[int]] = defaultdict(set)
     for file, _, line in (source.rpartition(":") for source in seconds if source):
         numbers[file].update(range(max(int(line) - _CONTEXT, 1), int(line) + _CONTEXT + 1))

@@ -15,7 +15,7 @@ from shardprop.report import groups
 from shardprop.units import show_bytes, show_flops, show_seconds
 
 _MOST_ARGUMENTS, _MOST_COLLECTIVES, _MOST_REPLICATED = 10, 8, 3
-_MOST_SAVINGS = 6
+_MOST_SAVINGS, _MOST_REPEATS = 6, 4
 _WIDTHS = 100, 160
 
 
@@ -105,6 +105,17 @@ def summary(plan: PlanData) -> Group:
         f"and {len(further)} more lines, {show_seconds(sum(s.seconds for s in further))}"
         if further
         else "",
+    )
+
+    repeats = plan.details.repeats or []
+    parts += _table(
+        "Work that is not spread",
+        ">lost line what~",
+        (
+            (show_seconds(each.seconds), short_source(each.source), groups.described_repeat(each))
+            for each in repeats[:_MOST_REPEATS]
+        ),
+        f"and {len(repeats) - _MOST_REPEATS} more lines" if repeats[_MOST_REPEATS:] else "",
     )
 
     replicated = groups.large_replicated(plan)[:_MOST_REPLICATED]

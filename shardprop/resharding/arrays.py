@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from shardprop.hardware.backend import Backend, is_narrow_float
+from shardprop.sharding.layout import Axes, Sizes
 
 
 def is_key(dtype: Any) -> bool:
@@ -52,6 +53,17 @@ def to_words(x: Array) -> Array:
 def from_words(words: Array, dtype: Any) -> Array:
     x = lax.bitcast_convert_type(words, jnp.finfo(dtype).dtype)
     return lax.complex(x[..., 0], x[..., 1]) if jnp.issubdtype(dtype, np.complexfloating) else x
+
+
+def permute(sizes: Sizes, axes: Axes, pairs: Iterable[tuple[int, int]], x: Array) -> Array:
+    """From each sender to its receiver, both numbered along `axes` in the order given. `ppermute`
+    itself numbers devices in the mesh's order, whatever the order of the names."""
+    ordered = sizes.ordered(axes)
+
+    def renumbered(number: int) -> int:
+        return sizes.index(ordered, sizes.coordinates(axes, number))
+
+    return lax.ppermute(x, ordered, sorted((renumbered(a), renumbered(b)) for a, b in pairs))
 
 
 def pad(x: Array, dim: int, before: int, after: int) -> Array:

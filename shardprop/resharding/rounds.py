@@ -52,14 +52,8 @@ class Device:
         box = self.read(round_, corners, round_.size)
         if round_.local:
             return box
-        # ppermute numbers devices in the mesh's order, whatever the order of the names it is given.
-        axes = self.sizes.ordered(self.exchange.axes)
-
-        def renumbered(number: int) -> int:
-            return self.sizes.index(axes, self.sizes.coordinates(self.exchange.axes, number))
-
-        pairs = [(renumbered(t.sender), renumbered(t.receiver)) for t in round_.by_sender.values()]
-        return lax.ppermute(box, axes, sorted(pairs))
+        pairs = [(each.sender, each.receiver) for each in round_.by_sender.values()]
+        return arrays.permute(self.sizes, self.exchange.axes, pairs, box)
 
     def read(self, round_: Round, corners: Mapping[int, Shape], size: Shape) -> Array:
         """A box of the operand that this device sends from in a round, at its entry of

@@ -1,10 +1,12 @@
 """How each primitive shards: one module for each family. Importing a module registers it."""
 
 from shardprop.rules import (  # noqa: F401
+    attention,
     collectives,
     effects,
     elementwise,
     external,
+    fourier,
     joins,
     linalg,
     lookups,
@@ -13,5 +15,6 @@ from shardprop.rules import (  # noqa: F401
     reductions,
     shapes,
     slots,
+    sorts,
     windows,
 )

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from shardprop.hardware.arithmetic import ATTENTION_SLOWDOWN
 from shardprop.hardware.cluster import Send
 from shardprop.ir.graph import Op
 from shardprop.ir.jaxprs import equations, flops_of
 from shardprop.rules.collectives import COLLECTIVES, sends_of
-from shardprop.rules.registry import ATTENTION, rule
+from shardprop.rules.registry import rule
 from shardprop.rules.shard import Shard
-from shardprop.rules.vocabulary import Factor, Rule, factors_of, label
+from shardprop.rules.vocabulary import Rule, factors_of
 from shardprop.sharding.layout import Sizes
 
 
@@ -48,29 +46,6 @@ def _custom_partitioning(op: Op) -> Rule:
         compound = [name for name in mapping if not isinstance(name, str)]
         dims.append([None if name in whole or name in compound else name for name in names])
     return Rule(factors_of(op, dims, ()), effort=4)
-
-
-@rule(" ".join(ATTENTION))
-def _cudnn_attention(op: Op) -> Rule:
-    """The batch, and the heads if there is no bias. Its own partitioning runs."""
-    query, key, _, bias = op.inputs[:4]
-    heads = 2 if op.params["layout"] == 0 else 1  # BTNH or BNTH
-    dims = []
-    for value in op.tensors:
-        names: list[str | None] = [None] * len(value.shape)
-        if value.size and value.shape[:1] == query.shape[:1]:
-            names[0] = "batch"
-        if len(value.shape) > 2 and not bias.size:
-            names[heads if len(value.shape) == 4 else 1] = "heads"
-        dims.append(names)
-
-    def flops(shard: Shard) -> float:
-        products = 2 if op.name.endswith("fwd_wrapper") else 5
-        seen = 0.5 if "CAUSAL" in op.params["mask_type"].name else 1  # masked blocks are skipped
-        return 2 * products * seen * math.prod(shard.shapes[0]) * key.shape[3 - heads]
-
-    factors = label(dims, {"heads": Factor(divides=key.shape[heads])})
-    return Rule(factors, flops=flops, slowdown=ATTENTION_SLOWDOWN)
 
 
 @rule("shard_map")

@@ -1,4 +1,4 @@
-"""Reductions, cumulative operations, sorts and selections along a dimension."""
+"""Reductions, cumulative operations and selections along a dimension."""
 
 from __future__ import annotations
 
@@ -199,7 +199,8 @@ def _argmax(op: Op) -> Rule:
     return Rule(factors, local, _candidate_sends(dim), work=Work.REDUCE, effort=2)
 
 
-def _except(op: Op, dim: int) -> list[list[int | None]]:
+def all_but(op: Op, dim: int) -> list[list[int | None]]:
+    """Each tensor's labels, if one dimension stays unsharded."""
     return [[None if d == dim else d for d in range(len(v.shape))] for v in op.tensors]
 
 
@@ -230,24 +231,8 @@ def _top_k(op: Op) -> Rule:
         exchanges=True,
         fits=lambda parts: k <= shape[dim] // parts,
     )
-    dims: list[Any] = [range(len(shape)), *_except(op, dim)[1:]]
+    dims: list[Any] = [range(len(shape)), *all_but(op, dim)[1:]]
     return Rule(label(dims, {dim: trait}), local, _candidate_sends(dim), effort=4)
-
-
-@rule("sort approx_top_k")
-def _sort(op: Op) -> Rule:
-    """Every dimension but the sorted one."""
-    dim = op.params["dimension" if op.name == "sort" else "reduction_dimension"]
-    shape = op.inputs[0].shape
-
-    def scratch(shard: Shard) -> int:
-        return (
-            sum(map(shard.bytes, range(len(op.tensors)))) if shard.backend.sorts_out_of_place else 0
-        )
-
-    return Rule(
-        label(_except(op, dim % len(shape))), effort=2 + math.log2(shape[dim]), scratch=scratch
-    )
 
 
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {

@@ -20,14 +20,15 @@ _ON_ANY_MESH = {
     "check",
     "random_poisson",
     "rng_uniform",
-    *ATTENTION,
 }
 
 
 def wanting_one_mesh(graph: Graph) -> Iterator[Op]:
     """Beside these, `jax.jit` must be given arguments and results on the program's own mesh."""
     for op in graph.ops:
-        if not op.blocks and (op.outside or compat.wants_one_mesh(op.primitive, op.params)):
+        if op.blocks or op.name in ATTENTION:  # its rule runs the bare kernel
+            continue
+        if op.outside or compat.wants_one_mesh(op.primitive, op.params):
             yield op
 
 

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from shardprop.algorithms.catalogue import ALGORITHMS, with_algorithms
 from shardprop.errors import ShardingError
 from shardprop.frontend.build import Boundary, build_graph
 from shardprop.frontend.trace import trace
 from shardprop.hardware.cluster import Cluster
 from shardprop.hardware.rates import hardware_for
 from shardprop.ir.constants import is_zero
-from shardprop.ir.graph import Op, Role, is_float
+from shardprop.ir.graph import Graph, Op, Role, is_float
 from shardprop.ir.jaxprs import equations
 from shardprop.lower.emit import Emitter
 from shardprop.passes.simplify import simplify
 from shardprop.resharding import arrays
 from shardprop.resharding.resharder import Resharder
-from shardprop.rules import linalg
+from shardprop.rules import attention, fourier, linalg
 from shardprop.rules.registry import RULES
 from shardprop.rules.vocabulary import Terms
 from shardprop.schedule.build import schedule
@@ -33,7 +34,7 @@ from shardprop.sharding.layout import Layout, axes_of, positions
 from shardprop.sharding.mesh import AnyMesh, cpu_mesh, with_auto_axes
 from shardprop.strategies.decisions import Decisions
 from shardprop.strategies.strategy import Strategy, StrategySpace
-from shardprop.strategies.table import strategy_table
+from shardprop.strategies.table import StrategyTable, strategy_table
 from shardprop.sums.count import partial_operands
 from shardprop.testing.matches import assert_matches
 from shardprop.units import short_dtype
@@ -43,6 +44,18 @@ _BATCH = 24  # layouts in one compiled program
 
 # These only select, but have no linear form that would say so.
 _SELECTING = "constraint", "port", "scatter", "sort", "top_k"
+
+
+class _Trial(NamedTuple):
+    """A graph in which just some operations are `sharded`."""
+
+    graph: Graph
+    table: StrategyTable
+    sharded: dict[Op, Strategy]
+    name: str
+
+    def decisions(self) -> Decisions:
+        return Decisions({op: self.table[op].unsharded for op in self.graph.nodes} | self.sharded)
 
 
 def special_floats(dtype: Any) -> np.ndarray:
@@ -58,7 +71,8 @@ def check_rule(
 
     So that nothing passes by luck, partial operands are split into unequal terms of both signs,
     padding is poisoned, and it runs again with signed zeros, subnormals and NaNs among the floats.
-    A function that only moves data must keep every bit.
+    A function that only moves data must keep every bit. Each algorithm that applies to the
+    function is run too.
 
     The default mesh is 2x2. Returns the number of layouts run, of which one shards nothing. Raises
     `AssertionError` for one that is wrong, and `ShardingError` for a primitive with no rule.
@@ -73,14 +87,21 @@ def check_rule(
         raise ShardingError(
             f"{unruled} have no rule to check. Add one with sp.register_rule or sp.local."
         )
-    unsharded = {op: table[op].unsharded for op in graph.nodes}
     typical = {table[op]: op for op in graph.nodes if op.role not in (Role.BOUNDARY, Role.KEPT)}
-    trials = [dict[Op, Strategy]()] + [
-        {op: strategy} for space, op in typical.items() for strategy in _every_strategy(space)
+    trials = [_Trial(graph, table, {}, "With nothing sharded, it")] + [
+        _Trial(graph, table, {op: strategy}, _describe(op, strategy))
+        for space, op in typical.items()
+        for strategy in _every_strategy(space)
     ]
+    # An algorithm is made of operations that have rules, so only its own arithmetic is new.
+    for name in ALGORITHMS:
+        rewritten, applied = with_algorithms(graph, [name], mesh.size)
+        if applied:
+            its_table = strategy_table(rewritten, cluster.sizes, cluster.backend)
+            trials.append(_Trial(rewritten, its_table, {}, f"With {name!r}, it"))
 
-    def compiled(batch: Sequence[dict[Op, Strategy]]) -> Any:
-        programs = [schedule(graph, Decisions(unsharded | trial), resharder) for trial in batch]
+    def compiled(batch: Sequence[_Trial]) -> Any:
+        programs = [schedule(trial.graph, trial.decisions(), resharder) for trial in batch]
 
         def each(*xs: Any) -> Any:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -101,13 +122,12 @@ def check_rule(
         run = compiled(batch)
         for name, sample in samples.items():
             for trial, got in zip(batch, run(*jax.tree.leaves(sample))):
-                split = any(partial_operands(op, f) for op, c in trial.items() for f in c.summing)
+                sharded = trial.sharded.items()
+                split = any(partial_operands(op, f) for op, c in sharded for f in c.summing)
                 try:
                     assert_matches(got, wanted[name], tolerance, bitwise=moves and not split)
                 except AssertionError as failure:
-                    what = "".join(itertools.starmap(_describe, trial.items()))
-                    what = what or "With nothing sharded, it"
-                    failures.append(f"{what} differs from one device{name}.{failure}")
+                    failures.append(f"{trial.name} differs from one device{name}.{failure}")
         # One process may be alone in seeing a wrong shard, and must keep the others company.
         if failures and not getattr(mesh, "is_multi_process", False):
             break
@@ -126,8 +146,11 @@ def _samples(fn: Callable[..., Any], args: Any, closed: Any) -> dict[str, Any]:
     if _count_not_finite(fn(*tiny)) <= _count_not_finite(fn(*args)):
         samples[", on signed zeros and subnormals"] = tiny
     # Some routines multiply by zeros that others skip, so how far a NaN spreads is left open.
-    solves = any(RULES[name].__module__ == linalg.__name__ for name in names & RULES.keys())
-    if not solves and "ragged_dot_general" not in names:
+    modules = {RULES[name].__module__ for name in names & RULES.keys()}
+    if (
+        modules.isdisjoint(each.__name__ for each in (attention, fourier, linalg))
+        and "ragged_dot_general" not in names
+    ):
         samples[", on NaNs"] = _with_special_floats(args, nans=True)
     return samples
 
