@@ -23,7 +23,7 @@ bench: $(VENV)/.dev
 bench-h100:
 	$(MAKE) VENV=.venv-cuda .venv-cuda/.dev
 	.venv-cuda/bin/pip install -q "jax[cuda13]"
-	.venv-cuda/bin/python -m benchmarks --only h100,plain,pipelined --out build/bench-h100
+	.venv-cuda/bin/python -m benchmarks --only h100,plain,pipelined,decoders --out build/bench-h100
 
 docs: $(VENV)/.dev
 	$(BIN)/python docs/primitives.py > docs/primitives.md

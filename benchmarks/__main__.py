@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from rich.markdown import Markdown
 
 import shardprop as sp
-from benchmarks import fitting, gloo, h100, interfaces, meshes, planning, stages, steps
+from benchmarks import algorithms, fitting, gloo, h100, interfaces, meshes, planning, stages, steps
 from benchmarks.measure import Table
 
 SECTIONS = {
@@ -25,6 +25,7 @@ SECTIONS = {
     "predictions": steps.predictions,
     "uneven": steps.uneven,
     "fitting": fitting.on_cpus,
+    "algorithms": algorithms.on_cpus,
     "first": planning.first_results,
     "planning": planning.large_models,
     "meshes": meshes.flat_meshes,
@@ -34,8 +35,9 @@ SECTIONS = {
     "h100": h100.clusters,
     "plain": fitting.on_h100s,
     "pipelined": stages.on_h100s,
+    "decoders": algorithms.on_h100s,
 }
-ONLY = flags.DEFINE_list("only", list(SECTIONS)[:-3], f"Sections, out of {', '.join(SECTIONS)}.")
+ONLY = flags.DEFINE_list("only", list(SECTIONS)[:-4], f"Sections, out of {', '.join(SECTIONS)}.")
 OUT = flags.DEFINE_string("out", "build/bench", "The folder for results.md and results.png.")
 flags.register_validator(
     "only", lambda names: set(names) <= set(SECTIONS), f"choose from {list(SECTIONS)}"

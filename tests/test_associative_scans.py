@@ -93,3 +93,12 @@ def test_a_scan_that_needs_no_exchange_is_planned_once(cpu_mesh):
     with searches() as made:
         sp.jit(recurrence, mesh=cpu_mesh(x=8), **by_columns).plan(*[struct(64, 4096)] * 2)
     assert len(made) == 1
+
+
+def test_two_scans_of_one_array_are_not_taken_for_each_other():
+    def both(a, b):
+        steps = jnp.eye(4) + a[:, None] * b[..., None] / 4
+        flipped = lax.associative_scan(lambda x, y: y @ x, steps)
+        return lax.associative_scan(jnp.matmul, steps) + 2 * flipped
+
+    algorithms_used(trained(both), draw(8, 4), draw(8, 4, seed=1), devices=2)

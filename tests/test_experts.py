@@ -96,7 +96,21 @@ def tiles_and_sets(w, x):
     return jnp.empty_like(out).at[order].set(out, unique_indices=True)
 
 
-@pytest.mark.parametrize("fn", [scatters_back, sorts_keys_and_values, tiles_and_sets])
+def sorted_rows(w, x):
+    picked = jnp.argmax(x @ w["router"], 1)
+    order = jnp.argsort(picked)
+    return order, x[order], jnp.bincount(picked, length=EXPERTS)
+
+
+def adds_up_at_once(w, x):
+    """The inverse is a sort too, and all that follows could be taken for its rows."""
+    order, rows, sizes = sorted_rows(w, x)
+    return mlp(w, rows, sizes)[jnp.argsort(order)]
+
+
+@pytest.mark.parametrize(
+    "fn", [adds_up_at_once, scatters_back, sorts_keys_and_values, tiles_and_sets]
+)
 def test_other_ways_to_write_it(fn):
     assert algorithms_used(trained(fn), weights(), draw(TOKENS, WIDTH), devices=6) == USED
 
@@ -117,12 +131,6 @@ def test_many_rounds_add_up_in_32_bits():
     w = {name: jnp.ones((64, 2, 2), "bfloat16") for name in ("up", "down")}
     args = w, jnp.ones((2**14, 2), "bfloat16"), np.zeros((2**14, 1), "i4")
     assert algorithms_used(gradient, *args, devices=2, tolerance=2**-7) == USED
-
-
-def sorted_rows(w, x):
-    picked = jnp.argmax(x @ w["router"], 1)
-    order = jnp.argsort(picked)
-    return order, x[order], jnp.bincount(picked, length=EXPERTS)
 
 
 DEPENDS_ON_THE_ORDER = {

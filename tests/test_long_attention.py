@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
 import shardprop as sp
 from tests import fake_cudnn
-from tests.helpers import SHARDS_EAGERLY, algorithms_used, draw, kinds, run, struct
+from tests.helpers import SHARDS_EAGERLY, algorithms_used, draw, kinds, not_when_brief, run, struct
 
 cudnn = partial(jax.nn.dot_product_attention, implementation="cudnn")
 bf16 = partial(struct, dtype="bfloat16")
@@ -160,3 +161,16 @@ def test_a_large_pool_is_not_moved():
     args = bf16(8, 1, 32, 128), pool, pool, struct(8, 2048, dtype="int32")
     plan = sp.jit(paged, **options, **h100s(16)).plan(*args)
     assert set(kinds(plan)) == {"all_reduce"} and plan.wire_bytes < 2**19
+
+
+@not_when_brief
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_pipeline_adds_up_the_gradient_of_a_shared_bias(microbatches, cpu_mesh):
+    def loss(biases, x):
+        return (
+            lax.scan(lambda x, bias: (cudnn(x, x, x, bias), None), x, biases)[0].astype("f4").sum()
+        )
+
+    args = draw(2, 1, 2, 4, 4, dtype="float16"), draw(4, 4, 2, 8, dtype="float16")
+    options = {"mesh": cpu_mesh(x=4), "hardware": SHARDS_EAGERLY, "microbatches": microbatches}
+    assert run(jax.grad(loss), *args, tolerance=1e-2, stages=2, **options).stages == 2

@@ -82,7 +82,11 @@ class Combiner:
 def combiners_in(block: Block, numbering: Numbering) -> Iterator[Combiner]:
     odd = [op for op in block.ops if (found := alternate(op)) and found[1] == 1]
     levels = [(level, [*ops]) for level, ops in itertools.groupby(odd, level_of)]
-    for (level, first), (next_level, second) in itertools.pairwise(levels):
+    pairs = list(itertools.pairwise(levels))
+    # Two scans of the same arrays share their first level, and numbers might not tell them apart.
+    if any(level > 1 and next_level == 2 for (level, _), (next_level, _) in pairs):
+        return
+    for (level, first), (next_level, second) in pairs:
         if (level, next_level, len(first)) == (1, 2, len(second)):
             yield from filter(None, [_between(block, numbering, first, second)])
 
@@ -97,6 +101,8 @@ def _between(
         return None
     before = block.ops[: block.ops.index(second[0])]
     places = {numbering.of(value): place for place, value in enumerate(arrays)}
+    if len(places) < len(arrays):
+        return None
     slices = {
         op.outputs[0]: (side, place)
         for op in before

@@ -39,11 +39,11 @@ def without_global_sorts(graph: Graph, devices: int) -> Graph | None:
     if not any(any(sorts_in(block)) for block in graph.body.blocks()):
         return None
     editor = Editor(graph)
-    found = [
-        SortedRows.of(sort, editor.with_later_scans(block))
-        for block in editor.blocks
-        for sort in sorts_in(block)
-    ]
+    found: list[SortedRows] = []
+    for block in editor.blocks:
+        for sort in sorts_in(block):
+            if not any(rows.is_inverse(sort.outputs[1]) for rows in found):
+                found.append(SortedRows.of(sort, editor.with_later_scans(block)))
     exits = {op: rows for rows in found for op in rows.exits}
     # Exits that lie equally many exits deep need nothing of each other, so they can share a loop.
     depths: dict[Value, int] = defaultdict(int)

@@ -13,7 +13,7 @@ from shardprop.ir.constants import known
 from shardprop.ir.graph import Op, Role, Value
 
 _MOST_DEPTH = 256  # of an expression. It is halved wherever several operands are followed.
-_CHOICES = {"argmax": 0, "argmin": 0, "top_k": 1, "approx_top_k": 1}  # the result that is an index
+_CHOICES = {"argmax": 0, "argmin": 0, "top_k": 1}  # the result that is an index
 _MOVING = (
     *("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "dynamic_slice", "rev"),
     "constraint",
@@ -80,9 +80,7 @@ def _computed_bounds(value: Value, depth: int) -> Bounds | None:
     if op.name == "iota":
         return Bounds(0, value.shape[op.params["dimension"]] - 1)
     if _CHOICES.get(op.name) == index:
-        (dim,) = op.params.get("axes") or [
-            op.params.get("axis", op.params.get("reduction_dimension"))
-        ]
+        (dim,) = op.params.get("axes") or [op.params["axis"]]
         return Bounds(0, op.inputs[0].shape[dim] - 1)
     if same := _unchanged(op, depth):
         return bounds(same, depth)

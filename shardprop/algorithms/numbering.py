@@ -1,9 +1,9 @@
 """Value numbering, by which an algorithm checks its guess at what some operations compute.
 
 It traces the guess, and looks for values with the same numbers. Two traces of one function may
-differ in the order of their sums and in dimensions of size 1, so numbers ignore both. The number of
-a sum is the sum of the numbers, modulo a large prime, and likewise for a product. Numbers do not
-say along which of several equally long dimensions an operation works, unless it moves elements.
+differ in the order of their sums, in dimensions of size 1, and in which way round a matrix product
+is made. So numbers ignore those. The number of a sum is the sum of the numbers, modulo a large
+prime, and likewise for a product of elements.
 """
 
 from __future__ import annotations
@@ -18,8 +18,7 @@ from shardprop.ir.graph import Op, Value
 _PRIME = 2**127 - 1
 _RESHAPING = "reshape", "squeeze", "broadcast_in_dim", "reduce_sum"
 _MOVING = *_RESHAPING, "transpose", "slice", "pad", "join"
-_OF_DIMENSIONS = "shape", "new_sizes", "dimension", "dimensions", "broadcast_dimensions"
-_IGNORED = *_OF_DIMENSIONS, "axes", "dimension_numbers", "sharding", "out_sharding", "weak_type"
+_IGNORED = "shape", "new_sizes", "sharding", "out_sharding", "weak_type"
 
 
 class Numbering:
@@ -56,7 +55,8 @@ class Numbering:
         if op.name == "transpose" and maker(op.inputs[0], "dot_general"):  # it may have been folded
             return operands[0]
         if op.name == "dot_general":
-            return self._drawn((op.name, *sorted(operands)))
+            contracted = map(_places, op.inputs, op.params["dimension_numbers"][0])
+            return self._drawn((op.name, *sorted(zip(operands, contracted))))
         return self._drawn((op.name, *operands, shape, _details(op, index)))
 
     def _drawn(self, key: object) -> int:
@@ -69,19 +69,31 @@ def _long(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
+def _place(value: Value, dim: int) -> int:
+    """A dimension's place among the long ones."""
+    return len(_long(value.shape[:dim]))
+
+
+def _places(value: Value, dims: Iterable[int]) -> tuple[int, ...]:
+    return tuple(_place(value, dim) for dim in dims if value.shape[dim] != 1)
+
+
 def _details(op: Op, index: int) -> object:
-    """Its parameters, with each dimension counted among the long ones."""
-    params = op.params
-
-    def place(dim: int) -> int:
-        return len(_long(op.inputs[0].shape[:dim]))
-
+    """Its parameters, as far as they can be given without the dimensions of size 1."""
+    params, x = op.params, op.tensors[0]
     if op.name == "join":
-        return place(params["dim"]), params["portions"][index]
-    if op.name == "transpose":
-        return tuple(place(dim) for dim in params["permutation"] if op.inputs[0].shape[dim] != 1)
+        return _place(x, params["dim"]), params["portions"][index]
+    if op.name == "transpose" or (op.name.startswith("reduce_") and "axes" in params):
+        return _places(x, params["permutation" if op.name == "transpose" else "axes"])
+    if op.name == "broadcast_in_dim":
+        kept = [dim for dim, size in zip(params["broadcast_dimensions"], x.shape) if size != 1]
+        return _places(op.outputs[0], kept)
     if op.name == "slice":
-        return tuple((place(d), start) for d, start in enumerate(params["start_indices"]) if start)
+        return tuple(
+            (_place(x, d), start) for d, start in enumerate(params["start_indices"]) if start
+        )
     if op.name == "pad":
-        return tuple((place(d), *x) for d, x in enumerate(params["padding_config"]) if any(x))
+        return tuple(
+            (_place(x, d), *ends) for d, ends in enumerate(params["padding_config"]) if any(ends)
+        )
     return index, *(item for item in params.items() if item[0] not in _IGNORED)

@@ -201,7 +201,7 @@ class Explainer:
             if factor and factor.places and self._is_from_stages(op):
                 return op.origin.source(), "the last stage's results are spread over " + over
             if factor and factor.places and maker.index in factor.partial:
-                operands = [place.tensor for place in factor.places]
+                operands = [x.tensor for x in factor.places if x.tensor < len(op.inputs)]
                 named = next((t for t in operands if self.name(op.inputs[t])), operands[0])
                 what = self._subject(op.inputs[named], strategy.layouts[named])
                 kind = {"gather": "indexed", "reduce_sum": "summed"}.get(op.name, "contracted")

@@ -30,16 +30,20 @@ def _cudnn_attention(op: Op) -> Rule:
     mask but a bias or a causal one; and for decoding the keys', with none but a bias or lengths."""
     attention = Attention(op)
 
+    def in_blocks(shard: Shard) -> CausalQueries | None:
+        is_unequal = shard.axes("queries") and attention.is_causal
+        return CausalQueries(attention, shard) if is_unequal else None
+
     def local(shard: Shard, *operands: Array) -> Any:
-        if shard.axes("queries") and attention.is_causal:
-            return CausalQueries(attention, shard).run(operands)
+        if blocks := in_blocks(shard):
+            return blocks.run(operands)
         if shard.axes("keys"):
             return merged_over_keys(attention, shard, operands)
         return attention.kernel(operands)
 
     def sends(shard: Shard) -> list[Send]:
-        if shard.axes("queries") and attention.is_causal:
-            return CausalQueries(attention, shard).sends()
+        if blocks := in_blocks(shard):
+            return blocks.sends()
         return merge_sends(shard) if shard.axes("keys") else []
 
     def flops(shard: Shard) -> float:
@@ -48,14 +52,16 @@ def _cudnn_attention(op: Op) -> Rule:
         keys = shard.shapes[KEY][attention.position]
         return 2 * products * seen * math.prod(shard.shapes[QUERY]) * keys
 
-    def scratch(shard: Shard) -> int:
-        if shard.axes("queries") and attention.is_causal:
-            return CausalQueries(attention, shard).scratch()
-        return 0
-
-    # A score function may look at the number of a batch, a head or a position.
-    factors = {} if op.params.get("score_mod") else _factors(attention)
-    return Rule(factors, local, sends, flops, slowdown=ATTENTION_SLOWDOWN, scratch=scratch)
+    return Rule(
+        # A score function may look at the number of a batch, a head or a position.
+        {} if op.params.get("score_mod") else _factors(attention),
+        local,
+        sends,
+        flops,
+        slowdown=ATTENTION_SLOWDOWN,
+        scratch=lambda shard: blocks.scratch() if (blocks := in_blocks(shard)) else 0,
+        staged=lambda shard: blocks.staged() if (blocks := in_blocks(shard)) else 0,
+    )
 
 
 def _factors(attention: Attention) -> dict[Label, Factor]:

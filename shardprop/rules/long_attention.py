@@ -99,6 +99,16 @@ class CausalQueries:
         totals = sum(math.prod(shape) * _WIDE.itemsize for shape in shard.shapes[first:])
         return totals + sum(shard.bytes(tensor) for tensor in self._moved if tensor < first)
 
+    def staged(self) -> float:
+        """For each block of keys, the operands' blocks are copied out, and the results added in."""
+        shard, first, half = self.shard, len(self.shard.op.inputs), self.shard.bytes(QUERY) / 2
+        found = 0.0
+        for tensor in *self.attention.like_queries, *self.attention.like_keys:
+            block = half if tensor in self._moved else shard.bytes(tensor) / self._blocks
+            widened = block * _WIDE.itemsize / shard.op.tensors[tensor].itemsize
+            found += 2 * block if tensor < first else block + 2 * widened
+        return (self._blocks + 1) * found
+
     def run(self, operands: Sequence[Array]) -> list[Array]:
         op, moved = self.shard.op, self._moved
         swapped = [self._swapped(x, moved.get(tensor)) for tensor, x in enumerate(operands)]

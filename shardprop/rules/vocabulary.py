@@ -94,6 +94,8 @@ class Rule:
             *operands)`. Without `halos`, the edges hold anything.
         convolves: its flops are a convolution's, which has a rate of its own.
         traffic: the bytes that it reads and writes, where `work` would misjudge them.
+        staged: the bytes that kernels of their own move, beside its products. By default, its
+            `scratch`.
         slowdown: how many times longer its flops take than those of a large plain product.
     """
 
@@ -110,6 +112,7 @@ class Rule:
     convolves: bool = False
     slowdown: float = 1.0
     traffic: Callable[[Shard], float] | None = None
+    staged: Callable[[Shard], float] | None = None
 
     @staticmethod
     def einsum(op: Op, notation: str, summed: str = "", **options: Any) -> Rule:

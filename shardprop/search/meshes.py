@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from shardprop import compat
 from shardprop.ir.graph import Graph, Op
-from shardprop.rules.registry import ATTENTION
 from shardprop.sharding.layout import Sizes
 from shardprop.sharding.mesh import MOST_AXES
 
@@ -26,9 +25,7 @@ _ON_ANY_MESH = {
 def wanting_one_mesh(graph: Graph) -> Iterator[Op]:
     """Beside these, `jax.jit` must be given arguments and results on the program's own mesh."""
     for op in graph.ops:
-        if op.blocks or op.name in ATTENTION:  # its rule runs the bare kernel
-            continue
-        if op.outside or compat.wants_one_mesh(op.primitive, op.params):
+        if not op.blocks and (op.outside or compat.wants_one_mesh(op.primitive, op.params)):
             yield op
 
 

@@ -66,7 +66,7 @@ class Effort(NamedTuple):
     passes: Passes  # how those flops are computed
     memory_traffic: float
     sends: list[Send]
-    staged: float = 0  # the bytes that a kernel of their own writes before a product can start
+    staged: float = 0  # the bytes that kernels of their own move, before or between its products
 
     def seconds(self, hardware: Hardware) -> float:
         """On the device itself, without its sends."""
@@ -139,7 +139,8 @@ class Strategy:
         sends = rule.sends(self._typical) if rule.sends else []
         if not flops:
             return Effort(0, Passes(), traffic, sends)
-        return Effort(flops, self.space.passes, traffic, sends, self.scratch)
+        staged = rule.staged(self._typical) if rule.staged else self.scratch
+        return Effort(flops, self.space.passes, traffic, sends, staged)
 
     def seconds(self, hardware: Hardware) -> float:
         """Of its `effort`. A strategy serves one plan, and so one hardware."""
