@@ -1,3 +1,4 @@
+import collections
 import os
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -18,6 +19,22 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A brief run takes every third case of each test. Rules differ most between versions of JAX,
+    so all of theirs stay."""
+    from tests.helpers import BRIEF
+
+    kept, left_out, counts = [], [], collections.Counter()
+    for item in items:
+        is_sampled = (
+            BRIEF and item.originalname != "test_rule" and not item.get_closest_marker("skipif")
+        )
+        (left_out if is_sampled and counts[item.function] % 3 else kept).append(item)
+        counts[item.function] += is_sampled
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True)

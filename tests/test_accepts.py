@@ -134,7 +134,7 @@ def test_a_rare_callback_leaves_a_loop_sharded(take, loop, cpu_mesh):
 def test_a_branch_weighs_as_often_as_it_runs(every, sharded, cpu_mesh):
     def fn(u):
         def step(i, u):
-            return jnp.sin(lax.cond(i % every == 0, jnp.linalg.cholesky, lambda u: u, u))
+            return jnp.sin(lax.cond(i % every == 0, lambda u: lax.linalg.lu(u)[0], lambda u: u, u))
 
         return lax.fori_loop(0, 200, step, u)
 

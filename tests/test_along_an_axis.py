@@ -30,6 +30,7 @@ thin_qr = partial(lax.linalg.qr, full_matrices=False)
 ties = draw(523).round(1)
 CASES = {
     "stable sort": (lambda k, v: lax.sort((k, v)), ties, np.arange(523, dtype="i4")),
+    "argsort": (jnp.argsort, ties.astype("float16")),
     "sort by two keys": (partial(lax.sort, num_keys=2), (ties > 0, ties.astype("bfloat16"))),
     "sort of largest keys": (lambda k: lax.sort((k, k)), np.full(515, 127, "i1")),
     "sort in reverse order": (lax.sort, np.arange(1032, 0, -1, dtype="i4").reshape(2, -1)),
@@ -113,6 +114,14 @@ def test_gradients(name, devices, cpu_mesh):
     options = {"mesh": cpu_mesh(x=devices), "hardware": SHARDS_EAGERLY}
     plan = run(jax.grad(fn, (0, 1)), *args, tolerance=1e-4, **options)
     assert any("works across" in each.reason for each in plan.collectives)
+
+
+def test_a_sort_and_a_lookup_by_its_order_take_four_launches(cpu_mesh):
+    def fn(x):
+        return x[order := jnp.argsort(x)], order
+
+    options = {"mesh": cpu_mesh(x=8), "in_shardings": P("x"), "out_shardings": P("x")}
+    assert kinds(run(fn, draw(2**16), **options)) == ["all_to_all"] * 2 + ["permute"] * 2
 
 
 def ranked(keys, x):

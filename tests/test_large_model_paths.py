@@ -38,7 +38,7 @@ def test_shared_gathers_grouped_layers_and_fences_keep_the_numbers(scan):
         mock.patch.object(deadlines, "_IN_FLIGHT", 1),
     ):
         for limit in None, "1GiB":
-            step = sp.jit(case.fn, **options, hardware=slow_links, memory_limit=limit)
+            step = sp.jit(case.fn, **options, hardware=slow_links, memory_limit=limit, stages=1)
             sp.testing.assert_matches(step(*host), want, tolerance=2e-2)
             plans.append(step.plan(*host))
     assert plans[1].wire_bytes < 0.95 * plans[0].wire_bytes

@@ -125,6 +125,7 @@ def test_elimination_and_highs_both_match_brute_force(seed, most_entries):
     )
 
 
+@not_when_brief
 def test_the_plan_does_not_depend_on_the_hash_seed(tmp_path):
     code = """
         import sys
@@ -181,6 +182,7 @@ def test_sequence_parallelism_emerges_for_one_long_sequence():
     )[0] == {"x": 1}
 
 
+@not_when_brief
 def test_the_chatty_axis_goes_on_the_fast_links():
     plan = llama({"nodes": 4, "gpus": 8}, batch=4, seq=2048)
 
@@ -241,6 +243,7 @@ def test_links_follow_the_devices_places():
     assert seconds("a", one_node) == seconds("b")
 
 
+@not_when_brief
 def test_best_mesh_ranks_shapes():
     shapes = struct(4096, 16384), struct(16384, 4096), struct(8192, 4096)
     options = {"hardware": "h100", "in_shardings": (P(None, "model"), P("model"), P("data"))}

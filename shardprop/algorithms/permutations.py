@@ -24,6 +24,9 @@ def as_sorts(graph: Graph, devices: int) -> Graph | None:
         if not (sort := sort_behind(op)):
             continue
         scope, dim, order = editor.before(op), sort.params["dimension"], plain(op.inputs[1])
+        if op.name == "gather" and op.inputs[0] in sort.inputs:  # it has been carried along already
+            editor.replace(op, [editor.bring(sort.outputs[sort.inputs.index(op.inputs[0])])])
+            continue
         if op.name == "gather":
             operands = [*sort.inputs[: sort.params["num_keys"]], op.inputs[0]]
         else:

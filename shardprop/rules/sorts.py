@@ -10,10 +10,12 @@ any keys. With `n` devices:
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -50,13 +52,22 @@ def _approx_top_k(op: Op) -> Rule:
     return Rule(label(all_but(op, dim)), effort=_passes(shape[dim]), scratch=_scratch)
 
 
+def carries_places(op: Op) -> bool:
+    """Whether the operand after a sort's keys counts their places, as that of an `argsort` does."""
+    maker = next((x.producer for x in op.inputs[op.params["num_keys"] :]), None)
+    if not maker or maker.op.name != "iota":
+        return False
+    return maker.op.params["dimension"] == op.params["dimension"] and maker.value.dtype.kind in "iu"
+
+
 @rule("sort")
 def _sort(op: Op) -> Rule:
     """Every dimension: along the sorted one by columnsort, if each of `n` shards has `n * n`
     elements."""
     shape, keys = op.inputs[0].shape, op.inputs[: op.params["num_keys"]]
     dim = op.params["dimension"] % len(shape)
-    widths = [*(value.itemsize for value in op.inputs), _PLACE.itemsize]
+    others = op.inputs[len(keys) + carries_places(op) :]
+    dtypes = [_PLACE, *(value.dtype for value in (*keys, *others))]
 
     def local(shard: Shard, *operands: Array) -> Any:
         return _columnsort(shard, dim, operands) if shard.axes(dim) else shard.bind(*operands)
@@ -65,14 +76,14 @@ def _sort(op: Op) -> Rule:
         if not (axes := shard.axes(dim)):
             return []
         dealer, length, found = Dealer(shard, axes), shard.shapes[0][dim], []
-        for width in widths:
-            across = width * math.prod(shard.shapes[0]) / length
+        for word, count in Counter(map(_word, dtypes)).items():
+            across = count * word.itemsize * math.prod(shard.shapes[0]) / length
             halo = Send("permute", axes, dealer.players**2 * across)
             found += [dealer.send(length, across), halo] * 2
         return found
 
     def with_places(shard: Shard) -> int:
-        return sum(widths) * math.prod(shard.shapes[0])
+        return sum(dtype.itemsize for dtype in dtypes) * math.prod(shard.shapes[0])
 
     def traffic(shard: Shard) -> float:
         whole = sum(map(shard.bytes, range(len(op.tensors))))
@@ -104,28 +115,55 @@ def _last(dtype: Any) -> np.ndarray:
 
 def _columnsort(shard: Shard, dim: int, operands: Sequence[Array]) -> list[Array]:
     dealer, keys, shape = Dealer(shard, shard.axes(dim)), shard.params["num_keys"], shard.shapes[0]
-    sort = partial(lax.sort, dimension=dim, is_stable=False, num_keys=keys + 1)
+
+    def sort(columns: Sequence[Array]) -> Sequence[Array]:
+        return lax.sort(columns, dim, is_stable=False, num_keys=keys + 1)
+
     places = arrays.along(shard.positions(0, dim).astype(_PLACE), dim, shape)
-    columns = sort((*operands[:keys], places, *operands[keys:]))
-    hands = sort([dealer.deal(x, dim) for x in columns])
-    wide = sort([_widened(dealer, dealer.collect(x, dim, shape[dim]), dim) for x in hands])
+    has_places = carries_places(shard.op)
+    columns = sort([*operands[:keys], places, *operands[keys + has_places :]])
+    hands = sort(_together(partial(dealer.deal, dim=dim), columns))
+    columns = _together(partial(dealer.collect, dim=dim, length=shape[dim]), hands)
+    halos = [_halos(dealer, columns, dim, step) for step in (1, -1)]
+    join = partial(arrays.on_bits, shard.backend, lambda *parts: lax.concatenate(parts, dim))
+    wide = sort([*map(join, columns, *halos)])
     start = jnp.where(lax.axis_index(dealer.axes) == 0, 0, dealer.players**2)
-    middle = partial(arrays.take, start=start, size=shape[dim], dim=dim)
-    return [arrays.on_bits(shard.backend, middle, x) for x in (*wide[:keys], *wide[keys + 1 :])]
+    found = _together(partial(arrays.take, start=start, size=shape[dim], dim=dim), wide)
+    order = [found[keys].astype(operands[keys].dtype)] if has_places else []
+    return [*found[:keys], *order, *found[keys + 1 :]]
 
 
-def _widened(dealer: Dealer, x: Array, dim: int) -> Array:
-    """With the nearest elements of both neighbours. For one that is missing, they sort last."""
-    players, width, me = dealer.players, dealer.players**2, lax.axis_index(dealer.axes)
-    shape, sizes = (*x.shape[:dim], width, *x.shape[dim + 1 :]), dealer.shard.sizes
+def _halos(dealer: Dealer, columns: Sequence[Array], dim: int, step: int) -> list[Array]:
+    """The nearest elements of the device so many before. If there is none, they sort last."""
+    players, width, shard = dealer.players, dealer.players**2, dealer.shard
+    start = columns[0].shape[dim] - width if step > 0 else 0
+    pairs = [(i, i + step) for i in range(players) if 0 <= i + step < players]
 
-    def widened(x: Array, missing: Array) -> Array:
-        halos = []
-        for start, step in (x.shape[dim] - width, 1), (0, -1):
-            pairs = [(i, i + step) for i in range(players) if 0 <= i + step < players]
-            edge = arrays.permute(sizes, dealer.axes, pairs, arrays.take(x, start, width, dim))
-            halos.append(lax.select((me - step >= 0) & (me - step < players), edge, missing))
-        return lax.concatenate([x, *halos], dim)
+    def send(x: Array) -> Array:
+        return arrays.permute(shard.sizes, dealer.axes, pairs, arrays.take(x, start, width, dim))
 
-    missing = jnp.full(shape, _last(x.dtype), x.dtype)
-    return arrays.on_bits(dealer.shard.backend, widened, x, missing)
+    sender = lax.axis_index(dealer.axes) - step
+    if_real = partial(lax.select, (sender >= 0) & (sender < players))
+    return [
+        arrays.on_bits(shard.backend, if_real, halo, jnp.full_like(halo, _last(halo.dtype)))
+        for halo in _together(send, columns)
+    ]
+
+
+def _word(dtype: Any) -> np.dtype:
+    """The type in which an array travels, so that those of one width can share a collective."""
+    if jnp.issubdtype(dtype, np.complexfloating) or dtype == np.bool_:
+        return dtype
+    return np.dtype(jnp.dtype(f"uint{jax.dtypes.itemsize_bits(dtype)}"))
+
+
+def _together(move: Callable[[Array], Array], operands: Sequence[Array]) -> list[Array]:
+    """Apply a function that only moves data. The arrays pass through it with one more dimension."""
+    moved: dict[int, Array] = {}
+    for word in dict.fromkeys(_word(x.dtype) for x in operands):
+        alike = {index: x for index, x in enumerate(operands) if _word(x.dtype) == word}
+        stacked = move(jnp.stack([x.view(word) for x in alike.values()], -1))
+        moved |= {
+            i: x.view(operands[i].dtype) for i, x in zip(alike, jnp.unstack(stacked, axis=-1))
+        }
+    return [moved[index] for index in range(len(operands))]

@@ -8,6 +8,7 @@ from shardprop.hardware.backend import Backend
 from shardprop.ir.constants import scalar_bits, scale_of
 from shardprop.ir.graph import Graph, Op, Role
 from shardprop.rules.registry import rule_for
+from shardprop.rules.sorts import carries_places
 from shardprop.rules.tall import has_free_signs
 from shardprop.sharding.layout import Sizes
 from shardprop.strategies.strategy import StrategySpace, strategy_space
@@ -44,6 +45,8 @@ def signature(op: Op) -> tuple[object, ...]:
     facts: object = op.origin.eqn and op.origin.eqn.ctx
     if op.name in ("mul", "div"):
         facts = tuple(scale_of(value, op.name == "div") for value in op.inputs)
+    elif op.name == "sort":
+        facts = carries_places(op)
     elif op.name == "svd":
         facts = has_free_signs(op)
     elif op.name == "reduce_window":
