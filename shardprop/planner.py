@@ -216,7 +216,12 @@ def plan(request: Request, tighter: float = 1.0) -> Planned:
     if request.saved:
         request = _checked_against(request.saved, request, cluster)
     captured = _captured(request)
-    with _collector_paused():
+    # The user's stricter settings are for their own code, which has been traced already.
+    with (
+        _collector_paused(),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         _check_size(request, count_equations(request.closed))
         graph = _graph(request, cluster, captured)
         finer = _may_be_finer(request, graph)

@@ -10,7 +10,9 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import shardprop as sp
+from shardprop.algorithms.catalogue import with_algorithms
 from tests.helpers import algorithms_used, draw, not_when_brief, searches, struct
+from tests.test_rules import graph_of
 
 USED = ("associative scans in blocks",)
 
@@ -102,3 +104,19 @@ def test_two_scans_of_one_array_are_not_taken_for_each_other():
         return lax.associative_scan(jnp.matmul, steps) + 2 * flipped
 
     algorithms_used(trained(both), draw(8, 4), draw(8, 4, seed=1), devices=2)
+
+
+@not_when_brief
+def test_every_unrolled_layer_finds_its_own_gradient(cpu_mesh):
+    def deep(a, b):
+        for layer in range(8):
+            b = jnp.tanh(recurrence(a + layer, b))
+        return b
+
+    graph = graph_of(trained(deep), [struct(8, 2)] * 2, cpu_mesh(x=2))
+    rewritten, _ = with_algorithms(graph, USED, 2)
+    assert not [
+        op
+        for op in rewritten.ops
+        if op.name == "slice" and len(op.inputs[0].shape) == 2 < op.inputs[0].shape[0]
+    ]

@@ -96,6 +96,12 @@ def tiles_and_sets(w, x):
     return jnp.empty_like(out).at[order].set(out, unique_indices=True)
 
 
+def test_under_strict_promotion():
+    args = weights(), draw(TOKENS, WIDTH), draw(TOKENS, 2, dtype="int32", low=0, high=EXPERTS)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert algorithms_used(routed, *args, devices=2) == USED
+
+
 def sorted_rows(w, x):
     picked = jnp.argmax(x @ w["router"], 1)
     order = jnp.argsort(picked)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-import jax
-
 from shardprop.algorithms.combiner import level_of
 from shardprop.algorithms.experts import without_global_sorts
 from shardprop.algorithms.pages import at_owners, is_page_lookup
@@ -40,10 +38,8 @@ def with_algorithms(
 ) -> tuple[Graph, tuple[str, ...]]:
     """The graph after those that apply to it, and their names."""
     applied = []
-    # The user's stricter settings are for their own code, which has been traced already.
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        for name in names:
-            if rewritten := ALGORITHMS[name].rewrite(graph, devices):
-                graph = rewritten
-                applied.append(name)
+    for name in names:
+        if rewritten := ALGORITHMS[name].rewrite(graph, devices):
+            graph = rewritten
+            applied.append(name)
     return unshare_expansions(graph) if applied else graph, tuple(applied)

@@ -13,7 +13,7 @@ import random
 from collections.abc import Iterable, Sequence
 
 from shardprop.algorithms.indices import maker, outermost, scalar
-from shardprop.ir.graph import Op, Value
+from shardprop.ir.graph import Block, Op, Value
 
 _PRIME = 2**127 - 1
 _RESHAPING = "reshape", "squeeze", "broadcast_in_dim", "reduce_sum"
@@ -25,6 +25,7 @@ class Numbering:
     def __init__(self) -> None:
         self._by_key: dict[object, int] = {}
         self._numbers: dict[Value, int] = {}
+        self._made: dict[Block, dict[object, Value]] = {}
         self._random = random.Random(0)
 
     def of(self, value: Value) -> int:
@@ -33,6 +34,19 @@ class Numbering:
             return self._numbers[value]
         number = scalar(value) if value.size else 0
         return 0 if number == 0 else self._drawn(value if number is None else repr(number))
+
+    def equate(self, stand_ins: Iterable[Value], values: Iterable[Value]) -> None:
+        self._numbers.update(zip(stand_ins, map(self.of, values), strict=True))
+
+    def find(self, block: Block, value: Value) -> Value | None:
+        """The earliest of a block's results that is the same. Zeros are too common to be."""
+        if block not in self._made:
+            ops = [op for op in reversed(block.ops) if len(op.outputs) == 1 and not op.ports]
+            self._made[block] = {self._key(op.outputs[0]): op.outputs[0] for op in ops}
+        return self._made[block].get(self._key(value)) if self.of(value) else None
+
+    def _key(self, value: Value) -> object:
+        return self.of(value), value.shape, value.dtype
 
     def add(self, ops: Iterable[Op]) -> None:
         """Producers must come first."""

@@ -18,7 +18,7 @@ from shardprop.algorithms.sorted_rows import overwrites
 from shardprop.ir.graph import Graph, Op, Value
 
 
-def as_sorts(graph: Graph, devices: int) -> Graph | None:
+def as_sorts(graph: Graph, _devices: int) -> Graph | None:
     editor = Editor(graph)
     for op in [op for block in editor.blocks for op in block.ops]:
         if not (sort := sort_behind(op)):

@@ -21,7 +21,8 @@ from shardprop.algorithms.combiner import Combiner, alternate, combiners_in, lev
 from shardprop.algorithms.editor import Editor
 from shardprop.algorithms.indices import maker
 from shardprop.algorithms.numbering import Numbering
-from shardprop.ir.graph import Block, Graph, Op, Value, is_float
+from shardprop.ir.graph import Block, Graph, Op, Role, Value, is_float, port
+from shardprop.ir.origin import Origin
 from shardprop.passes.scope import Scope
 
 _MOST_GUESSES = 12  # at which arrays a gradient is of. Each takes a trace.
@@ -64,8 +65,9 @@ class _Rewrite:
 
     def run(self) -> None:
         nothing = _Gradient((), {})
-        results = self._found_in(self.block, self._reference(nothing))
-        forward = [[value] if value else [] for value in results]
+        ops, results = self._reference(nothing)
+        self.numbering.add(ops)
+        forward = [[x] if (x := self.numbering.find(self.block, each)) else [] for each in results]
         for block in self.editor.with_later_scans(self.block):
             if found := self._gradient_in(block):
                 gradient, terms = found
@@ -100,54 +102,50 @@ class _Rewrite:
     def _operands(self, gradient: _Gradient) -> list[Value]:
         return [*self.combiner.arrays, *gradient.cotangents.values(), *self.combiner.shared]
 
-    def _reference(self, gradient: _Gradient) -> list[Value]:
-        """What JAX itself would compute, numbered."""
-        scope, operands = (
-            Scope(next(iter(self.combiner.ops), self.block.ops[0]).origin),
-            self._operands(gradient),
-        )
-        results = scope.results(self._function(_as_written, gradient), *operands)
-        self.numbering.add(scope.ops)
-        return results
-
-    def _found_in(self, block: Block, values: Sequence[Value]) -> list[Value | None]:
-        def key(value: Value) -> object:
-            return self.numbering.of(value), value.shape, value.dtype
-
-        ops = [op for op in reversed(block.ops) if len(op.outputs) == 1 and not op.ports]
-        made = {key(op.outputs[0]): op.outputs[0] for op in ops}  # the earliest
-        return [made.get(key(value)) for value in values]
+    def _reference(self, gradient: _Gradient) -> tuple[list[Op], list[Value]]:
+        """What JAX itself would compute: the operations, and the results."""
+        scope = Scope(Origin())
+        results = scope.results(self._function(_as_written, gradient), *self._operands(gradient))
+        return scope.ops, results
 
     def _gradient_in(self, block: Block) -> tuple[_Gradient, list[list[Value]]] | None:
         """With the terms that add up to each array's gradient."""
-        for gradient in itertools.islice(self._guesses(block), _MOST_GUESSES):
-            totals = self._reference(gradient)[len(self.combiner.arrays) :]
-            terms = [self._terms_in(block, total) for total in totals]
-            if all(map(self._only_add_up, terms)):
-                return gradient, terms
+        arrays, candidates = self.combiner.arrays, self._cotangents_in(block)
+        for varied, places in itertools.islice(self._guesses(candidates), _MOST_GUESSES):
+            # One trace serves for the cotangents of all the block's scans.
+            stand_ins = [
+                port([], [arrays[i].like()], Origin(), Role.BOUNDARY).outputs[0] for i in places
+            ]
+            ops, results = self._reference(_Gradient(varied, dict(zip(places, stand_ins))))
+            for cotangents in (each for each in candidates if _types(each) == _types(stand_ins)):
+                self.numbering.equate(stand_ins, cotangents)
+                self.numbering.add(ops)
+                terms = [self._terms_in(block, total) for total in results[len(arrays) :]]
+                if all(map(self._only_add_up, terms)):
+                    return _Gradient(varied, dict(zip(places, cotangents))), terms
         return None
 
     def _terms_in(self, block: Block, total: Value) -> list[Value]:
         """The function may add other terms among them, so that no one value is their sum."""
-        if (found := self._found_in(block, [total])[0]) or not (op := maker(total, "add_any")):
+        if (found := self.numbering.find(block, total)) or not (op := maker(total, "add_any")):
             return [found] if found else []
         left, right = (self._terms_in(block, term) for term in op.inputs)
         return [*left, *right] if left and right else []
 
-    def _guesses(self, block: Block) -> Iterator[_Gradient]:
-        arrays = self.combiner.arrays
+    def _guesses(
+        self, candidates: list[list[Value]]
+    ) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
+        """The places of the arrays that are varied, and of the results that have cotangents."""
+        arrays, wanted = self.combiner.arrays, dict.fromkeys(map(_types, candidates))
         floats = [place for place, value in enumerate(arrays) if is_float(value)]
-        types = [(value.shape, value.dtype) for value in arrays]
-        for count in range(len(floats), 0, -1):
-            for varied, cotangents in itertools.product(
-                itertools.combinations(floats, count), self._cotangents_in(block)
-            ):
-                for places in itertools.combinations(floats[::-1], len(cotangents)):
-                    if [types[i] for i in places] == [(x.shape, x.dtype) for x in cotangents]:
-                        yield _Gradient(varied, dict(sorted(zip(places, cotangents))))
+        for count, types in itertools.product(range(len(floats), 0, -1), wanted):
+            for varied in itertools.combinations(floats, count):
+                for last_first in itertools.combinations(floats[::-1], len(types)):
+                    if _types([arrays[place] for place in last_first[::-1]]) == types:
+                        yield varied, last_first[::-1]
 
     def _cotangents_in(self, block: Block) -> list[list[Value]]:
-        """For each gradient, what its first level takes apart. The last array's comes first."""
+        """For each gradient, what its first level takes apart, in the order of the arrays."""
         length, found = self.combiner.arrays[0].shape[self.combiner.dims[0]], []
         dims = {op: each[0] for op in block.ops if (each := alternate(op)) and not each[1]}
         # A forward pass leaves the last element out, and a backward pass has cut it off already.
@@ -158,7 +156,7 @@ class _Rewrite:
                 join = op.inputs[0].shape[dims[op]] < length and maker(op.inputs[0], "join")
                 wholes.append((join or op).inputs[0])
             if level == 1:
-                found.append([*{self.numbering.of(x): x for x in wholes}.values()])
+                found.append([*{self.numbering.of(x): x for x in wholes}.values()][::-1])
         return found
 
     def _replace(
@@ -205,6 +203,10 @@ class _Rewrite:
                 sums[-1].add(uses[0].op)
                 (value,) = uses[0].op.outputs
         return len(terms) == 1 or bool(terms and set.intersection(*sums))
+
+
+def _types(values: Sequence[Value]) -> tuple[object, ...]:
+    return tuple((value.shape, value.dtype) for value in values)
 
 
 def _op_of(value: Value) -> Op:

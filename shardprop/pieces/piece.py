@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -172,8 +171,7 @@ def _local_form(
         with op.origin.restored():
             return strategy.apply(op, operands)
 
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return traced_on(local, inputs, outputs, [(AXIS, count)])
+    return traced_on(local, inputs, outputs, [(AXIS, count)])
 
 
 def _same(value: Value) -> Value:
