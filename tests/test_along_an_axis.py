@@ -81,7 +81,7 @@ def test_singular_vectors_keep_one_devices_signs(cpu_mesh):
     assert [bool(op.claims) for op in plan.details.operations if op.name == "svd"] == [True, False]
 
 
-@pytest.mark.parametrize(("devices", "size", "dtype"), [(6, 21, "complex64"), (8, 16, "float32")])
+@pytest.mark.parametrize(("devices", "size", "dtype"), [(6, 301, "complex64"), (8, 320, "float32")])
 def test_cholesky(devices, size, dtype, cpu_mesh):
     planned = sp.jit(cholesky, mesh=cpu_mesh(x=devices), hardware=SHARDS_EAGERLY)
     a = positive(size, dtype)
@@ -104,7 +104,7 @@ GRADIENTS = {
     ),
     "qr": (lambda a, b: sum(jnp.sin(x).sum() for x in jnp.linalg.qr(a * b)), draw(200, 3), draw(3)),
     "least squares": (lambda a, b: jnp.linalg.lstsq(a, b)[0].sum(), draw(203, 3), draw(203)),
-    "gaussian process": (likelihood, positive(30), draw(30)),
+    "gaussian process": (likelihood, positive(200), draw(200)),
 }
 
 

@@ -27,6 +27,7 @@ _LEAST_TO_SOLVE = 2_800
 # the number of columns whose products take as long as one pass over the matrix.
 _PANEL = 64
 _COLUMNS_A_PASS = 512
+_LIGHTER = 8  # a guess: so many times less is a triangular panel's work than a reflected one's
 
 
 def _effort(op: Op, passes: float, least_bytes: int) -> float:
@@ -96,7 +97,9 @@ def _tall(op: Op) -> Rule:
 @rule("cholesky")
 def _cholesky(op: Op) -> Rule:
     """Batch dimensions, and the rows, a panel at a time."""
-    whole = _factorisation(op)
+    size = op.inputs[0].shape[-1]
+    passes = min(size, _PANEL) / _LIGHTER + size / _COLUMNS_A_PASS
+    whole = Rule(_batch(op, 2), effort=_effort(op, max(passes, 2), _LEAST_TO_FACTORISE))
     return _or_by_rows(
         whole,
         triangular.cholesky_factor(op),
@@ -131,7 +134,7 @@ def _triangular_solve(op: Op) -> Rule:
     """Batch dimensions, the right-hand sides, and the equations, on each device in turn."""
     size, (*_, rows, columns) = op.inputs[0].shape[-1], op.inputs[1].shape
     sides = columns if op.params["left_side"] else rows
-    effort = _effort(op, max(_passes(min(size, sides) // 8), 2), _LEAST_TO_SOLVE)
+    effort = _effort(op, max(_passes(min(size, sides) // _LIGHTER), 2), _LEAST_TO_SOLVE)
 
     def traffic(shard: Shard) -> float:
         """Each turn waits for one device's diagonal block, and passes over all its sides."""

@@ -22,6 +22,7 @@ from shardprop.rules.vocabulary import Factor, Place
 # A guess. More panels take more launches, and fewer repeat more work on their diagonal blocks. With
 # many devices there are more, so that a gathered panel is no larger than a few shards.
 _LEAST_PANELS = 16
+_NARROWEST_PANEL = 128  # columns. A guess: a narrower one takes less time than its two launches.
 
 _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
@@ -62,6 +63,7 @@ class Cholesky:
         """Where each one's diagonal block starts and stops, among the rows of a hand."""
         rows = self.shard.shapes[0][-2]
         step = math.ceil(rows / max(_LEAST_PANELS, self._dealer.players // 2))
+        step = max(step, math.ceil(_NARROWEST_PANEL / self._dealer.players))
         return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
     def factor(self, a: Array) -> Array:
