@@ -121,6 +121,17 @@ def test_other_ways_to_write_it(fn):
     assert algorithms_used(trained(fn), weights(), draw(TOKENS, WIDTH), devices=6) == USED
 
 
+def test_rows_with_keys_and_lookups_of_their_own():
+    def fn(w, x):
+        order, rows, sizes = sorted_rows(w, x)
+        keys = jax.random.split(jax.random.key(0), len(x))[order]
+        out = mlp(w, rows, sizes) * jax.vmap(lambda key: jax.random.uniform(key, (WIDTH,)))(keys)
+        best = jnp.take_along_axis(out, out.argmax(1, keepdims=True), 1)
+        return (out[:, ::2] - best)[jnp.argsort(order)]
+
+    assert algorithms_used(fn, weights(), draw(TOKENS, WIDTH), devices=4) == USED
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(jax.checkpoint, marks=not_when_brief)])
 def test_in_scanned_layers(wrap):
     def model(w, x):

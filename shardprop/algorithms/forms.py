@@ -12,6 +12,15 @@ from shardprop.rules.shard import bind
 from shardprop.sharding.layout import Sizes
 from shardprop.strategies.strategy import strategy_space
 
+# The parameter in which a primitive repeats a shape, and whether that is its operand's or result's.
+_SIZED = {
+    "broadcast_in_dim": ("shape", -1),
+    "reshape": ("new_sizes", -1),
+    "slice": ("limit_indices", 0),
+    "dynamic_slice": ("slice_sizes", 0),
+    "gather": ("slice_sizes", 0),
+}
+
 
 def as_function(op: Op) -> Callable[..., list[Any]]:
     def apply(*operands: Any) -> list[Any]:
@@ -34,7 +43,12 @@ def with_rows(op: Op, dims: Mapping[int, int], rows: int) -> Callable[..., list[
 
     tensors = [value.like(resized(index, value.shape)) for index, value in enumerate(op.tensors)]
     new = op.with_tensors(tensors[: len(op.inputs)], tensors[len(op.inputs) :])
-    sized = {"shape": len(op.inputs), "new_sizes": len(op.inputs)}
-    sized |= {"limit_indices": 0, "slice_sizes": 0}
-    new.params = {k: resized(sized[k], x) if k in sized else x for k, x in op.params.items()}
+    if op.name in _SIZED:
+        key, tensor = _SIZED[op.name]
+        tensor %= len(tensors)
+        dim, sizes = dims.get(tensor), op.params[key]
+        if (
+            dim is not None and sizes[dim] == op.tensors[tensor].shape[dim]
+        ):  # not a batch of lookups
+            new.params = op.params | {key: resized(tensor, sizes)}
     return as_function(new)

@@ -52,6 +52,9 @@ class Seating:
         return math.ceil(min(first, max(_LATER_SHARE * first, _DEVIATIONS * math.sqrt(first))))
 
     def grouped(self, x: Array) -> Array:
+        if arrays.is_key(x.dtype):  # JAX cannot pad those
+            words = self.grouped(jax.random.key_data(x))
+            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
         return arrays.resize(x, [self.groups * self.length]).reshape(
             self.groups, self.length, *x.shape[1:]
         )
