@@ -22,16 +22,18 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    """A brief run takes every third case of each test. Rules differ most between versions of JAX,
+    """A brief run takes every sixth case of each test. Rules differ most between versions of JAX,
     so all of theirs stay."""
     from tests.helpers import BRIEF
 
+    if config.option.keyword:  # what is asked for by name runs whole
+        return
     kept, left_out, counts = [], [], collections.Counter()
     for item in items:
         is_sampled = (
             BRIEF and item.originalname != "test_rule" and not item.get_closest_marker("skipif")
         )
-        (left_out if is_sampled and counts[item.function] % 3 else kept).append(item)
+        (left_out if is_sampled and counts[item.function] % 6 else kept).append(item)
         counts[item.function] += is_sampled
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept

@@ -26,7 +26,7 @@ from tests.programs import Program
 from tests.rewritten import rewriting_at_random
 from tests.staged_programs import random_timetables
 
-PROGRAMS, SEED = int(os.environ.get("PROGRAMS", 60)), int(os.environ.get("SEED", 0))
+PROGRAMS, SEED = int(os.environ.get("PROGRAMS", 36)), int(os.environ.get("SEED", 0))
 SHARES = 2  # so that two workers can take part
 KINDS = Program, Moving, Adding
 

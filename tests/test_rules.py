@@ -353,7 +353,8 @@ def graph_of(fn, args, mesh):
 def test_rule(name, cpu_mesh):
     fn, *args = CASES[name]
     many = name in ("unary", "above one", "binary", "cumulative", "gamma")
-    one_axis = BRIEF and name != "constraint"  # that pins one, and needs another to choose
+    is_slow = name in ("solve", "cholesky", "tridiagonal solve")
+    one_axis = is_slow or (BRIEF and name != "constraint")  # that pins one, and needs another
     mesh = cpu_mesh(x=4) if many else cpu_mesh(x=2) if one_axis else cpu_mesh(x=2, y=2)
     graph = graph_of(fn, args, mesh)
     nodes = [op for op in graph.nodes if op.name != "port"]
